@@ -1,0 +1,112 @@
+// Package verbs is the seam between IPoIB and an adapter. It is cut at
+// messages: registered memory, receive rings and sockets stay behind it.
+//
+// Nothing here is safe for concurrent use. One goroutine drives an Endpoint
+// and all that it made, in turns: sleep on Files until Deadline, Poll, Send,
+// Flush.
+package verbs
+
+import (
+	"math/rand/v2"
+
+	"ipoibd/internal/stats"
+	"ipoibd/internal/wire"
+)
+
+// Port is one port of an adapter.
+type Port interface {
+	// Info reads the port's present facts. It may make system calls.
+	Info() (PortInfo, error)
+	// Open makes the port's one endpoint. The port need not be active.
+	Open(Config) (Endpoint, error)
+	// Close frees the port. Close its endpoint first.
+	Close() error
+}
+
+// Config describes an endpoint.
+type Config struct {
+	// SendQueue and RecvQueue count full-size messages. Zero means a default,
+	// and an adapter lowers them to what the device allows.
+	SendQueue, RecvQueue int
+
+	Stats *stats.Set
+	Rand  *rand.Rand // for queue pair numbers and jitter
+}
+
+// LinkLayer tells InfiniBand from RoCE.
+type LinkLayer uint8
+
+const (
+	InfiniBand LinkLayer = iota + 1
+	Ethernet
+)
+
+// PortState is the logical state of a port, numbered as in the specification.
+type PortState uint8
+
+const (
+	PortDown PortState = iota + 1
+	PortInit
+	PortArmed
+	PortActive
+	PortActiveDefer
+)
+
+// PhysState is the state of a port's cable, numbered as in the specification.
+type PhysState uint8
+
+const (
+	PhysSleep PhysState = iota + 1
+	PhysPolling
+	PhysDisabled
+	PhysTraining
+	PhysLinkUp
+	PhysErrorRecovery
+	PhysTest
+)
+
+// PortInfo holds the facts of a port.
+type PortInfo struct {
+	Device    string // for the embedded adapter, the underlay interface
+	Number    int
+	Embedded  bool
+	LinkLayer LinkLayer
+	State     PortState
+	Phys      PhysState
+	MTU       int // active, in bytes: 256 to 4096
+
+	NodeGUID, PortGUID wire.GUID
+	GID                wire.GID
+	PKeys              []wire.PKey // nil where any partition may be used
+
+	// InfiniBand only.
+	LID, SMLID wire.LID
+	SMSL       uint8
+	RateMbps   int
+	// KernelIPoIB says that the kernel has an IPoIB interface on this port, in
+	// any namespace, and so shares our GID and our memberships at the subnet
+	// administrator.
+	KernelIPoIB bool
+}
+
+// Path says how to reach a port or a group.
+type Path struct {
+	DGID wire.GID // for a group on RoCE, the IP group: see wire.RoCEGroup
+	MTU  int      // in bytes
+
+	DLID, SLID   wire.LID // 0 on RoCE
+	SL           uint8
+	Rate         uint8 // the specification's code; 0 for the port's own rate
+	Lifetime     uint8 // 4.096 µs × 2^n
+	TrafficClass uint8
+	FlowLabel    uint32
+	HopLimit     uint8 // above 0 asks for a GRH, which groups and RoCE always get
+}
+
+// Source says where a datagram came from.
+type Source struct {
+	GID wire.GID // zero for InfiniBand unicast without a GRH
+	LID wire.LID // 0 on RoCE
+	SL  uint8
+	QPN wire.QPN
+}

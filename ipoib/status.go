@@ -1,0 +1,146 @@
+package ipoib
+
+import (
+	"net/netip"
+	"time"
+)
+
+// Status is a snapshot of an interface. Its JSON form is what
+// `ipoibd status --json` prints.
+type Status struct {
+	Name string `json:"name"`
+	// Up says that the link carries traffic.
+	Up bool `json:"up"`
+	// Waiting says in words what a link that is not up waits for.
+	Waiting string `json:"waiting,omitempty"`
+	Mode    Mode   `json:"mode"`
+	// MTU is the interface's; DatagramMTU is the largest IP packet in one UD
+	// message; MaxMTU is the most that the present mode allows.
+	MTU         int `json:"mtu"`
+	DatagramMTU int `json:"datagram_mtu"`
+	MaxMTU      int `json:"max_mtu"`
+
+	LinkAddress string     `json:"link_address"`
+	QPN         uint32     `json:"qpn"`
+	PKey        uint16     `json:"pkey"`
+	Port        PortStatus `json:"port"`
+	// AcceptsFrom says whose connections are accepted: "all", "ipoibd" (where
+	// the kernel owns connection management) or "none".
+	AcceptsFrom string `json:"accepts_from"`
+
+	Addresses []AddressStatus `json:"addresses"`
+	Groups    []GroupStatus   `json:"groups"`
+	Peers     []PeerStatus    `json:"peers"`
+
+	Neighbours int `json:"neighbours"`
+	// QueuePairs counts the UD queue pair and all connections.
+	QueuePairs int `json:"queue_pairs"`
+	// Counters and Drops hold every counter by name, zeros included.
+	Counters map[string]uint64 `json:"counters"`
+	Drops    map[string]uint64 `json:"drops"`
+}
+
+// PortStatus describes the port under an interface.
+type PortStatus struct {
+	// Adapter is "embedded" or "verbs".
+	Adapter string `json:"adapter"`
+	// Device is the RDMA device, or the embedded adapter's underlay interface.
+	Device string `json:"device"`
+	Number int    `json:"number"`
+	// LinkLayer is "InfiniBand" or "Ethernet".
+	LinkLayer string `json:"link_layer"`
+	GID       string `json:"gid"`
+	GUID      string `json:"guid"`
+	// LID is absent on Ethernet.
+	LID uint16 `json:"lid,omitempty"`
+}
+
+// AddressStatus describes one of the interface's IP addresses.
+type AddressStatus struct {
+	Address netip.Prefix `json:"address"`
+	// DuplicateOf is the link address of another host that claims it.
+	DuplicateOf string `json:"duplicate_of,omitempty"`
+}
+
+// GroupStatus describes a multicast group that the host listens or sends to.
+type GroupStatus struct {
+	MGID string `json:"mgid"`
+	// MLID is absent on Ethernet.
+	MLID uint16 `json:"mlid,omitempty"`
+	// State is "joined", "send-only", "joining" or "failed".
+	State string `json:"state"`
+	// Reason says why a join failed.
+	Reason string `json:"reason,omitempty"`
+}
+
+// PeerStatus describes another interface on the link.
+type PeerStatus struct {
+	LinkAddress string       `json:"link_address"`
+	Addresses   []netip.Addr `json:"addresses"`
+	// Transport is how this host sends to the peer: "UD" or "RC".
+	Transport string `json:"transport"`
+	// MTU is the largest IP packet that the transport carries whole.
+	MTU int `json:"mtu"`
+	// Reason says why the peer is not on RC although the mode is connected.
+	Reason string `json:"reason,omitempty"`
+	// Ipoibd says that the peer runs ipoibd too.
+	Ipoibd      bool `json:"ipoibd"`
+	QueuedBytes int  `json:"queued_bytes"`
+}
+
+// Switch is the outcome of a change of mode.
+type Switch struct {
+	Mode Mode `json:"mode"`
+	MTU  int  `json:"mtu"`
+	// Unanswered lists the peers that were still being waited for when the
+	// switch returned. Their traffic goes on over UD.
+	Unanswered []PeerStatus `json:"unanswered,omitempty"`
+}
+
+// Resolution says how to reach an IP address over the fabric.
+type Resolution struct {
+	IP  netip.Addr `json:"ip"`
+	GID string     `json:"gid"`
+	// QPN and LinkAddress are absent from an answer of the subnet administrator,
+	// whose records hold neither.
+	QPN         uint32 `json:"qpn,omitempty"`
+	LinkAddress string `json:"link_address,omitempty"`
+	Path        Path   `json:"path"`
+	// Source is "table", "link" (asked by ARP or neighbour discovery), "local"
+	// (the interface's own address) or "sa".
+	Source string `json:"source"`
+}
+
+// Path is what a queue pair needs to reach a port. LIDs are absent on Ethernet.
+type Path struct {
+	SGID         string `json:"sgid"`
+	DGID         string `json:"dgid"`
+	SLID         uint16 `json:"slid,omitempty"`
+	DLID         uint16 `json:"dlid,omitempty"`
+	PKey         uint16 `json:"pkey"`
+	SL           uint8  `json:"sl"`
+	MTU          int    `json:"mtu"`
+	RateMbps     int    `json:"rate_mbps,omitempty"`
+	HopLimit     uint8  `json:"hop_limit"`
+	TrafficClass uint8  `json:"traffic_class"`
+	FlowLabel    uint32 `json:"flow_label"`
+}
+
+// Record is one thing that a Monitor saw.
+type Record struct {
+	Time time.Time `json:"time"`
+	// Class is "cm", "sa", "event" or "data".
+	Class string `json:"class"`
+	// Direction is "tx" or "rx", and absent from events.
+	Direction string `json:"direction,omitempty"`
+	// Remote is the other port's GID or LID.
+	Remote string `json:"remote,omitempty"`
+	// Summary is the decoded datagram or the event, in one line.
+	Summary string `json:"summary,omitempty"`
+	// Frame is the packet as a capture file holds it: an ERF InfiniBand record
+	// or an Ethernet frame, by the port's link layer. The headers below the
+	// payload are rebuilt from what the daemon knows. Events have none.
+	Frame []byte `json:"frame,omitempty"`
+	// Missed counts the records lost just before this one to a slow reader.
+	Missed uint64 `json:"missed,omitempty"`
+}
