@@ -1,0 +1,133 @@
+package ibverbs
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"slices"
+
+	"ipoibd/internal/verbs"
+	"ipoibd/internal/wire"
+)
+
+// DeviceReport describes an RDMA adapter. What its driver does not say is left
+// empty.
+type DeviceReport struct {
+	Name            string
+	NodeType        string // "CA", "RNIC", "switch"
+	Model           string // ibstat's "CA type", such as "MT4123"
+	Board           string
+	Firmware        string
+	Hardware        string
+	Description     string
+	NodeGUID        wire.GUID
+	SystemImageGUID wire.GUID
+	Ports           []PortReport
+}
+
+// PortReport describes one port of an adapter.
+type PortReport struct {
+	Number    int
+	LinkLayer verbs.LinkLayer
+	State     verbs.PortState
+	Phys      verbs.PhysState
+	StateName string // as the kernel spells it: "ACTIVE"
+	PhysName  string // "LinkUp"
+	RateMbps  int
+	Width     string // "4X"
+	Speed     string // "EDR"
+	// MTU and MaxMTU are in bytes. They are not in sysfs, so they are 0 where
+	// libibverbs cannot open the device.
+	MTU, MaxMTU int
+
+	GUID           wire.GUID
+	LID, SMLID     wire.LID
+	LMC, SMSL      uint8
+	CapabilityMask uint32
+	GIDs           []GIDReport
+	PKeys          []wire.PKey
+
+	// Netdevs names the kernel's IPoIB interfaces on an InfiniBand port, and
+	// the Ethernet devices of a RoCE port, in this network namespace.
+	Netdevs []string
+}
+
+// GIDReport is an entry of a port's GID table.
+type GIDReport struct {
+	Index  int
+	GID    wire.GID
+	Type   string // "IB/RoCE v1" or "RoCE v2"
+	Netdev string // RoCE only
+}
+
+// Describe reports every RDMA adapter, in order of name. It needs no library
+// and no privilege. A host without adapters gives an empty list.
+func Describe() ([]DeviceReport, error) {
+	return readDevices()
+}
+
+func readDevices() ([]DeviceReport, error) {
+	entries, err := os.ReadDir(string(devicesFolder()))
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, fmt.Errorf("cannot list RDMA devices: %w", err)
+	}
+	var devices []DeviceReport
+	for _, entry := range entries {
+		devices = append(devices, readDevice(entry.Name()))
+	}
+	return devices, nil
+}
+
+func readDevice(name string) DeviceReport {
+	dir := devicesFolder().sub(name)
+	d := DeviceReport{
+		Name:            name,
+		Model:           dir.text("hca_type"),
+		Board:           dir.text("board_id"),
+		Firmware:        dir.text("fw_ver"),
+		Hardware:        dir.text("hw_rev"),
+		Description:     dir.text("node_desc"),
+		NodeGUID:        dir.guid("node_guid"),
+		SystemImageGUID: dir.guid("sys_image_guid"),
+	}
+	_, d.NodeType = dir.labelled("node_type")
+	for _, number := range dir.sub("ports").numbers() {
+		d.Ports = append(d.Ports, readPort(name, number))
+	}
+	return d
+}
+
+func readPort(device string, number int) PortReport {
+	dir := portFolder(device, number)
+	p := PortReport{
+		Number:         number,
+		LinkLayer:      verbs.InfiniBand,
+		LID:            wire.LID(dir.number("lid")),
+		SMLID:          wire.LID(dir.number("sm_lid")),
+		LMC:            uint8(dir.number("lid_mask_count")),
+		SMSL:           uint8(dir.number("sm_sl")),
+		CapabilityMask: uint32(dir.number("cap_mask")),
+		GIDs:           readGIDs(dir),
+		PKeys:          validPKeys(readPKeys(dir)),
+	}
+	var state, phys uint64
+	state, p.StateName = dir.labelled("state")
+	phys, p.PhysName = dir.labelled("phys_state")
+	p.State, p.Phys = verbs.PortState(state), verbs.PhysState(phys)
+	p.RateMbps, p.Width, p.Speed = parseRate(dir.text("rate"))
+	if len(p.GIDs) > 0 && p.GIDs[0].Index == 0 {
+		p.GUID = interfaceID(p.GIDs[0].GID)
+	}
+	if dir.text("link_layer") != "Ethernet" {
+		p.Netdevs = kernelInterfaces(p.GUID)
+		return p
+	}
+	p.LinkLayer = verbs.Ethernet
+	for _, gid := range p.GIDs {
+		if gid.Netdev != "" && !slices.Contains(p.Netdevs, gid.Netdev) {
+			p.Netdevs = append(p.Netdevs, gid.Netdev)
+		}
+	}
+	return p
+}
