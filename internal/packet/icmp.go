@@ -1,0 +1,100 @@
+package packet
+
+import "net/netip"
+
+const (
+	icmpHeaderLen = 8
+	icmpChecksum  = 2
+	icmpHopLimit  = 64
+	maxICMPv4Len  = 576 // RFC 1812, section 4.3.2.3
+
+	icmpUnreachable         = 3
+	codeHostUnreachable     = 1
+	codeFragmentationNeeded = 4
+
+	icmpv6Unreachable      = 1
+	codeAddressUnreachable = 3
+	icmpv6TooBig           = 2
+	icmpv6FirstQuery       = 128
+	icmpv6Redirect         = 137
+)
+
+// AppendTooBig appends the IP packet that tells p's sender that the path takes
+// only mtu bytes. It comes from p's destination, because the kernel drops a
+// packet that arrives from one of its own addresses. It reports false, with b
+// unchanged, where no error may be sent.
+func AppendTooBig(b []byte, p Packet, mtu int) ([]byte, bool) {
+	if p.Is4() {
+		return appendError(b, p, p.Dst(), icmpUnreachable, codeFragmentationNeeded, uint32(min(mtu, maxIPLen)))
+	}
+	return appendError(b, p, p.Dst(), icmpv6TooBig, 0, uint32(mtu))
+}
+
+// AppendUnreachable is like AppendTooBig, but says that the next hop does not
+// answer. It comes from the address from, or from p's destination if that
+// address is not of p's family, as a gateway's may not be.
+func AppendUnreachable(b []byte, p Packet, from netip.Addr) ([]byte, bool) {
+	if !from.IsValid() || from.Is4() != p.Is4() {
+		from = p.Dst()
+	}
+	if p.Is4() {
+		return appendError(b, p, from, icmpUnreachable, codeHostUnreachable, 0)
+	}
+	return appendError(b, p, from, icmpv6Unreachable, codeAddressUnreachable, 0)
+}
+
+func appendError(b []byte, p Packet, from netip.Addr, kind, code uint8, detail uint32) ([]byte, bool) {
+	if !mayDrawError(p) {
+		return b, false
+	}
+	start, limit := len(b), MinIPv6MTU
+	if p.Is4() {
+		const internetworkControl = 0xc0
+		src := from.As4()
+		b = append(b, 0x45, internetworkControl, 0, 0, 0, 0, ipv4DF>>8, 0, icmpHopLimit, ProtoICMP, 0, 0)
+		b = append(append(b, src[:]...), p.Data[ipv4Src:ipv4Dst]...)
+		limit = maxICMPv4Len
+	} else {
+		src := from.As16()
+		b = append(b, 0x60, 0, 0, 0, 0, 0, ProtoICMPv6, icmpHopLimit)
+		b = append(append(b, src[:]...), p.Data[ipv6Src:ipv6Dst]...)
+	}
+	headerLen := len(b) - start
+	b = be.AppendUint32(append(b, kind, code, 0, 0), detail)
+	b = append(b, p.Data[:min(len(p.Data), limit-headerLen-icmpHeaderLen)]...)
+
+	ip := b[start:]
+	setLength(ip, len(ip))
+	message := ip[headerLen:]
+	var pseudo uint16
+	if !p.Is4() {
+		pseudo = pseudoSumOf(ip, ProtoICMPv6, len(message))
+	}
+	be.PutUint16(message[icmpChecksum:], ^Checksum(message, pseudo))
+	return b, true
+}
+
+// mayDrawError applies RFC 1122, section 3.2.2, and RFC 4443, section 2.4.
+// Only the caller can recognise a subnet's broadcast address.
+func mayDrawError(p Packet) bool {
+	l, _ := parse(p.Data)
+	if offset, _ := l.fragmentPlace(p.Data); offset > 0 || !isOneHost(p.Src()) || !isOneHost(p.Dst()) {
+		return false
+	}
+	message := p.Data[l.transport:]
+	switch {
+	case p.Is4():
+		return l.protocol != ProtoICMP || len(message) > 0 && isICMPQuery(message[0])
+	case l.protocol == ProtoICMPv6:
+		return len(message) > 0 && message[0] >= icmpv6FirstQuery && message[0] != icmpv6Redirect
+	}
+	return !isExtension(l.protocol) // in a fragment, one may hide an error
+}
+
+func isOneHost(a netip.Addr) bool { return a.IsGlobalUnicast() || a.IsLinkLocalUnicast() }
+
+// isICMPQuery knows echo, router discovery, timestamp, information, address
+// mask and extended echo. Any other type may be an error.
+func isICMPQuery(kind uint8) bool {
+	return kind == 0 || kind >= 8 && kind <= 10 || kind >= 13 && kind <= 18 || kind == 42 || kind == 43
+}

@@ -1,0 +1,223 @@
+package packet
+
+import "bytes"
+
+const (
+	// MaxMerged is the most packets that a Merger holds, and so the most
+	// payloads in one Merged.
+	MaxMerged = 512
+
+	maxUDPSegments = 64 // the most that every kernel takes
+	flowBits       = 8
+
+	// A lone packet this long has its checksum verified here too: it is in the
+	// cache now, and the kernel's own pass over it is slower.
+	minVerifiedAlone = 4096
+)
+
+// Merged is a packet for the host: Header followed by all of Payloads, with one
+// payload for each packet that went into it. A packet that is passed on as it
+// came has no Header. NeedsChecksum means that the checksums were verified.
+type Merged struct {
+	Header   []byte
+	Payloads [][]byte
+	Protocol uint8 // ProtoTCP or ProtoUDP, where there is a Header
+	Offload
+}
+
+// Merger joins a batch's consecutive TCP segments, and its UDP datagrams of one
+// size, into super-packets. It joins only what segmentation would turn back into
+// the same packets, so a router may forward the result. Each flow keeps its
+// order. It neither copies payloads nor writes to the packets.
+//
+// The zero value merges nothing.
+type Merger struct {
+	TCP, UDP bool // the kinds of super-packet that the host takes
+
+	packets  [MaxMerged]heldPacket
+	runs     [MaxMerged]run // in the order of their first packets
+	nPackets int
+	nRuns    int
+	sealed   int // runs before this one take no more packets
+	emitted  int
+	// latest finds a flow's newest run by hash. A stale or colliding entry
+	// leads to another flow's run, which the comparison of headers rejects.
+	latest [1 << flowBits]uint16
+
+	header   [IPv6HeaderLen + 60]byte
+	payloads [MaxMerged][]byte
+}
+
+type heldPacket struct {
+	ip   []byte
+	next int // the following packet of its run
+}
+
+// run is a chain of packets that leave as one.
+type run struct {
+	layout
+	first, last int // indexes into packets
+	count       int
+	headers     int // length of the IP and transport headers; 0 if it cannot merge
+	length      int // of the merged packet
+	segment     int // payload of the first packet
+	open        bool
+}
+
+// Add takes a packet that passed Trim, and borrows it until Next has returned
+// false. It reports whether the merger is now full and must be drained.
+func (m *Merger) Add(ip []byte) (full bool) {
+	index := m.nPackets
+	m.packets[index].ip = ip
+	m.nPackets++
+	full = m.nPackets == MaxMerged
+
+	l, _ := parse(ip)
+	headers := 0
+	switch {
+	case l.wholeTCP(ip) || l.wholeUDP(ip):
+		if m.mergeable(ip, l) {
+			headers = l.payload(ip)
+		}
+		latest := &m.latest[flowHash(ip, l)]
+		if i := int(*latest); headers > 0 && i >= m.sealed && i < m.nRuns && m.extend(&m.runs[i], index, l, headers) {
+			return full
+		}
+		*latest = uint16(m.nRuns)
+	case l.fragment:
+		m.sealed = m.nRuns // it could belong to any flow
+	}
+	m.runs[m.nRuns] = run{
+		layout: l, first: index, last: index, count: 1,
+		headers: headers, length: len(ip), segment: len(ip) - headers,
+		open: headers > 0 && !endsRun(ip, l),
+	}
+	m.nRuns++
+	return full
+}
+
+func flowHash(ip []byte, l layout) uint64 {
+	const golden = 0x9e3779b97f4a7c15
+	var hosts uint64
+	if is4(ip) {
+		hosts = be.Uint64(ip[ipv4Src:])
+	} else {
+		hosts = be.Uint64(ip[ipv6Src+8:])*golden + be.Uint64(ip[ipv6Dst+8:])
+	}
+	return (hosts*golden + uint64(be.Uint32(ip[l.transport:]))) * golden >> (64 - flowBits)
+}
+
+// mergeable reports whether a whole TCP or UDP packet could be part of a run.
+func (m *Merger) mergeable(ip []byte, l layout) bool {
+	var plain, group bool
+	if is4(ip) {
+		plain, group = l.transport == ipv4HeaderLen, ip[ipv4Dst] >= 224
+	} else {
+		plain, group = l.transport == IPv6HeaderLen, ip[ipv6Dst] == 0xff
+	}
+	if !plain || group || l.payload(ip) == len(ip) || len(ip) > maxIPLen {
+		return false
+	}
+	header := ip[l.transport:]
+	if l.protocol == ProtoTCP {
+		return m.TCP && header[tcpFlags]&^(tcpPSH|tcpFIN|tcpECE) == tcpACK
+	}
+	return m.UDP && int(be.Uint16(header[udpLength:])) == len(header) && be.Uint16(header[udpChecksum:]) != 0
+}
+
+// endsRun reports whether ip has a flag that only a last segment can get back.
+func endsRun(ip []byte, l layout) bool {
+	return l.protocol == ProtoTCP && ip[l.transport+tcpFlags]&(tcpPSH|tcpFIN) != 0
+}
+
+// extend appends the packet at index to r if it continues r.
+func (m *Merger) extend(r *run, index int, l layout, headers int) bool {
+	first, ip := m.packets[r.first].ip, m.packets[index].ip
+	n := len(ip) - headers
+	if !r.open || l != r.layout || headers != r.headers || n > r.segment || r.length+n > maxIPLen ||
+		!r.continuesIP(first, ip) || !r.continuesTransport(first[l.transport:headers], ip[l.transport:headers]) {
+		return false
+	}
+	// Merging discards the checksums. A packet with a bad one goes alone, for
+	// the kernel to count and drop.
+	if r.count == 1 && (!l.verify(first) || l.protocol == ProtoTCP && !l.cuttableTCP(first)) || !l.verify(ip) {
+		return false
+	}
+	m.packets[r.last].next = index
+	r.last = index
+	r.count++
+	r.length += n
+	r.open = n == r.segment && !endsRun(ip, l) && (l.protocol == ProtoTCP || r.count < maxUDPSegments)
+	return true
+}
+
+// continuesIP compares all but the lengths and the checksum. IDs must count up.
+func (r *run) continuesIP(first, ip []byte) bool {
+	if !is4(ip) {
+		return be.Uint32(ip) == be.Uint32(first) &&
+			bytes.Equal(ip[ipv6NextHeader:IPv6HeaderLen], first[ipv6NextHeader:IPv6HeaderLen])
+	}
+	return be.Uint16(ip) == be.Uint16(first) &&
+		be.Uint16(ip[ipv4ID:]) == be.Uint16(first[ipv4ID:])+uint16(r.count) &&
+		be.Uint32(ip[ipv4Fragment:]) == be.Uint32(first[ipv4Fragment:]) &&
+		be.Uint64(ip[ipv4Src:]) == be.Uint64(first[ipv4Src:])
+}
+
+func (r *run) continuesTransport(first, header []byte) bool {
+	if samePorts := be.Uint32(header) == be.Uint32(first); !samePorts || r.protocol == ProtoUDP {
+		return samePorts
+	}
+	const endFlags = (tcpPSH | tcpFIN) << 16 // in the 8 bytes from tcpAck to the window
+	return be.Uint32(header[tcpSeq:]) == be.Uint32(first[tcpSeq:])+uint32(r.length-r.headers) &&
+		be.Uint64(header[tcpAck:])&^endFlags == be.Uint64(first[tcpAck:]) &&
+		bytes.Equal(header[tcpUrgent:], first[tcpUrgent:])
+}
+
+// verify checks the checksum of TCP or UDP that has no source route.
+func (l layout) verify(ip []byte) bool {
+	transport := ip[l.transport:]
+	return Checksum(transport, pseudoSumOf(ip, l.protocol, len(transport))) == 0xffff
+}
+
+// Next sets out to the next packet for the host, which lasts until the next
+// call. When it reports false the merger is empty, and Add may be called again.
+func (m *Merger) Next(out *Merged) bool {
+	if m.emitted == m.nRuns {
+		m.nPackets, m.nRuns, m.sealed, m.emitted = 0, 0, 0, 0
+		return false
+	}
+	r := &m.runs[m.emitted]
+	m.emitted++
+	first := m.packets[r.first].ip
+	if r.count == 1 && (r.headers == 0 || r.length < minVerifiedAlone || !r.verify(first)) {
+		m.payloads[0] = first
+		*out = Merged{Payloads: m.payloads[:1]}
+		return true
+	}
+
+	for i, at := 0, r.first; i < r.count; i, at = i+1, m.packets[at].next {
+		m.payloads[i] = m.packets[at].ip[r.headers:]
+	}
+	*out = Merged{
+		Header: m.mergedHeader(r), Payloads: m.payloads[:r.count], Protocol: r.protocol,
+		Offload: Offload{NeedsChecksum: true, ChecksumStart: r.transport, ChecksumOffset: checksumOffset(r.protocol)},
+	}
+	if r.count > 1 {
+		out.SegmentSize = r.segment
+	}
+	return true
+}
+
+func (m *Merger) mergedHeader(r *run) []byte {
+	ip := m.header[:r.headers]
+	copy(ip, m.packets[r.first].ip)
+	setLength(ip, r.length)
+	header, length := ip[r.transport:], r.length-r.transport
+	if r.protocol == ProtoTCP {
+		header[tcpFlags] = m.packets[r.last].ip[r.transport+tcpFlags]
+	} else {
+		be.PutUint16(header[udpLength:], uint16(length))
+	}
+	be.PutUint16(header[checksumOffset(r.protocol):], pseudoSumOf(ip, r.protocol, length))
+	return ip
+}

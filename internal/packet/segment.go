@@ -1,0 +1,83 @@
+package packet
+
+// segmenter cuts a TCP or UDP packet's payload, and fits a copy of its headers
+// to each piece.
+type segmenter struct {
+	layout
+	active   bool
+	original []byte // the packet's headers
+	rest     []byte // payload not yet handed out
+	size     int    // of a full piece
+	index    int    // of the next piece
+	pseudo   uint16 // the pseudo-header's sum without the length
+	head     []byte // the link header, then the current piece's headers
+}
+
+func (s *segmenter) start(p Packet, l layout, link []byte, size int) {
+	end := l.payload(p.Data)
+	s.layout, s.active, s.size, s.index = l, true, size, 0
+	s.original, s.rest = p.Data[:end], p.Data[end:]
+	s.head = append(append(s.head[:0], link...), s.original...)
+
+	// Where the packet implies its pseudo-header, believe it: under a source
+	// route the sum covers another address than the one in the IP header.
+	transport := p.Data[l.transport:]
+	lessLength := uint64(^uint16(len(transport)))
+	switch {
+	case p.NeedsChecksum:
+		s.pseudo = fold(uint64(be.Uint16(transport[p.ChecksumOffset:])) + lessLength)
+	case p.SegmentSize == 0:
+		// Take the sum that would make the checksum right. If the packet was
+		// damaged on its way here, every piece is then wrong by as much.
+		s.pseudo = fold(uint64(^Checksum(transport, 0)) + lessLength)
+	default:
+		s.pseudo = pseudoSumOf(p.Data, l.protocol, 0)
+	}
+}
+
+func (s *segmenter) next() (head, body []byte) {
+	n := min(s.size, len(s.rest))
+	body, s.rest = s.rest[:n], s.rest[n:]
+	s.active = len(s.rest) > 0
+
+	ip := s.head[len(s.head)-len(s.original):]
+	if is4(ip) {
+		be.PutUint16(ip[ipv4ID:], be.Uint16(s.original[ipv4ID:])+uint16(s.index))
+	}
+	setLength(ip, len(ip)+n)
+
+	header := ip[s.transport:]
+	if s.protocol == ProtoTCP {
+		s.fitTCP(header)
+	} else {
+		be.PutUint16(header[udpLength:], uint16(udpHeaderLen+n))
+	}
+	field := checksumOffset(s.protocol)
+	be.PutUint16(header[field:], 0)
+	sum := Checksum(body, fold(uint64(s.pseudo)+uint64(len(header)+n)))
+	putChecksum(header, field, Checksum(header, sum))
+	s.index++
+	return s.head, body
+}
+
+func (s *segmenter) fitTCP(tcp []byte) {
+	original := s.original[s.transport:]
+	sent := s.index * s.size
+	be.PutUint32(tcp[tcpSeq:], be.Uint32(original[tcpSeq:])+uint32(sent))
+
+	flags := original[tcpFlags]
+	if s.active {
+		flags &^= tcpFIN | tcpPSH
+	}
+	if s.index > 0 {
+		flags &^= tcpCWR
+		if flags&tcpURG != 0 {
+			ahead := max(int(be.Uint16(original[tcpUrgent:]))-sent, 0)
+			be.PutUint16(tcp[tcpUrgent:], uint16(ahead))
+			if ahead == 0 {
+				flags &^= tcpURG
+			}
+		}
+	}
+	tcp[tcpFlags] = flags
+}
