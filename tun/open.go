@@ -1,0 +1,190 @@
+package tun
+
+import (
+	"errors"
+	"fmt"
+	"strings"
+
+	"golang.org/x/sys/unix"
+	wgtun "golang.zx2c4.com/wireguard/tun"
+
+	"ipoibd/internal/packet"
+	"ipoibd/internal/stats"
+)
+
+const clonePath = "/dev/net/tun"
+
+// Offloads, in the groups that the kernel grants together.
+const (
+	offloadChecksum = unix.TUN_F_CSUM
+	offloadTCP      = unix.TUN_F_TSO4 | unix.TUN_F_TSO6
+	offloadECN      = unix.TUN_F_TSO_ECN
+	offloadUDP      = unix.TUN_F_USO4 | unix.TUN_F_USO6
+	allOffloads     = offloadChecksum | offloadTCP | offloadECN | offloadUDP
+)
+
+// Open makes a TUN device in the calling thread's network namespace, with every
+// offload that the kernel has. The link is down and has no carrier. A link that
+// exists already is never taken over.
+func Open(name string, counters *stats.Set) (*Device, error) {
+	return open(clonePath, name, allOffloads, counters)
+}
+
+// open asks only for the wanted offloads, and with none for no virtio header.
+func open(path, name string, wanted int, counters *stats.Set) (*Device, error) {
+	if err := CheckName(name); err != nil {
+		return nil, err
+	}
+	fd, err := unix.Open(path, unix.O_RDWR|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return nil, explainOpen(path, err)
+	}
+	d := &Device{fd: fd, counters: counters, gather: make([]unix.Iovec, 0, 1+packet.MaxMerged)}
+	if wanted != 0 && hasVirtioHeader(fd) {
+		d.headerLen = virtioLen
+	}
+	if err := d.attach(name); err != nil {
+		d.Close()
+		return nil, explainAttach(name, err)
+	}
+	if d.headerLen > 0 && !d.setOffloads(offloadChecksum|offloadTCP) {
+		// wireguard/tun insists on these wherever there is a header.
+		d.Close()
+		return open(path, name, 0, counters)
+	}
+	if err := d.configure(wanted); err != nil {
+		d.Close()
+		return nil, fmt.Errorf("cannot set up %s: %w", name, err)
+	}
+	return d, nil
+}
+
+func hasVirtioHeader(fd int) bool {
+	features, err := unix.IoctlGetUint32(fd, unix.TUNGETFEATURES)
+	return err == nil && features&unix.IFF_VNET_HDR != 0
+}
+
+// attach makes the link. wireguard/tun's CreateTUN would do that too, but would
+// also take over a persistent device of the same name.
+func (d *Device) attach(name string) error {
+	request, err := unix.NewIfreq(name)
+	if err != nil {
+		return err
+	}
+	flags := uint16(unix.IFF_TUN | unix.IFF_NO_PI | unix.IFF_TUN_EXCL)
+	if d.headerLen > 0 {
+		flags |= unix.IFF_VNET_HDR
+	}
+	request.SetUint16(flags | unix.IFF_NO_CARRIER)
+	if err = unix.IoctlIfreq(d.fd, unix.TUNSETIFF, request); errors.Is(err, unix.EINVAL) {
+		request.SetUint16(flags)
+		err = unix.IoctlIfreq(d.fd, unix.TUNSETIFF, request)
+	}
+	return err
+}
+
+func (d *Device) configure(wanted int) error {
+	// The library makes the device non-blocking and turns its offloads on. It
+	// gets a duplicate, closed at once, because it registers the descriptor with
+	// Go's poller, where every packet would wake one of the runtime's threads.
+	duplicate, err := unix.FcntlInt(uintptr(d.fd), unix.F_DUPFD_CLOEXEC, 0)
+	if err != nil {
+		return err
+	}
+	library, _, err := wgtun.CreateUnmonitoredTUNFromFD(duplicate)
+	if err != nil {
+		return err
+	}
+	if err := library.Close(); err != nil {
+		return err
+	}
+	if d.headerLen > 0 {
+		// It does not ask for ECN, nor tell what it was granted.
+		granted := 0
+		for _, group := range []int{offloadChecksum, offloadTCP, offloadECN, offloadUDP} {
+			if wanted&group != 0 && d.setOffloads(granted|group) {
+				granted |= group
+			}
+		}
+		// A kernel takes the kinds of super-packet that it can give.
+		d.merger.TCP, d.merger.UDP = granted&offloadTCP != 0, granted&offloadUDP != 0
+	}
+	return d.SetCarrier(false) // older kernels ignore IFF_NO_CARRIER
+}
+
+func (d *Device) setOffloads(offloads int) bool {
+	return unix.IoctlSetInt(d.fd, unix.TUNSETOFFLOAD, offloads) == nil
+}
+
+// CheckName says why name cannot be an interface's, if it cannot.
+func CheckName(name string) error {
+	forbidden := func(r rune) bool { return r <= ' ' || r > '~' || strings.ContainsRune("/:%", r) }
+	switch {
+	case name == "":
+		return errors.New("the interface name is empty; give one such as ib0")
+	case strings.ContainsFunc(name, forbidden):
+		return fmt.Errorf("%q cannot name an interface; use printable ASCII without spaces, '/', ':' or '%%', such as ib0", name)
+	case len(name) >= unix.IFNAMSIZ:
+		return fmt.Errorf("the interface name %q is too long; use at most %d characters", name, unix.IFNAMSIZ-1)
+	case name == "." || name == ".." || name == "all" || name == "default":
+		return fmt.Errorf("the kernel reserves the name %q; choose another, such as ib0", name)
+	}
+	return nil
+}
+
+func explainOpen(path string, err error) error {
+	remedy := ""
+	switch {
+	case errors.Is(err, unix.ENOENT):
+		remedy = "; run `modprobe tun`, or start the container with `--device /dev/net/tun`"
+	case errors.Is(err, unix.ENODEV), errors.Is(err, unix.ENXIO):
+		remedy = "; the kernel's TUN driver is not loaded, so run `modprobe tun`"
+	case errors.Is(err, unix.EACCES):
+		remedy = "; run as root, or give the file its usual mode with `chmod 0666 /dev/net/tun`"
+	case errors.Is(err, unix.EPERM):
+		remedy = "; allow the device, with `--device /dev/net/tun` for a container or DeviceAllow= for a service"
+	}
+	return fmt.Errorf("cannot open %s: %w%s", path, err, remedy)
+}
+
+func explainAttach(name string, err error) error {
+	switch {
+	case errors.Is(err, unix.EPERM), errors.Is(err, unix.EACCES):
+		return fmt.Errorf("cannot create %s: %w; run as root (sudo) or with CAP_NET_ADMIN", name, err)
+	case !errors.Is(err, unix.EBUSY) && !errors.Is(err, unix.EEXIST):
+		return fmt.Errorf("cannot create %s: %w", name, err)
+	case isInfiniBand(name):
+		return fmt.Errorf("the name %s is taken by the kernel's own InfiniBand interface; choose another, such as %s", name, otherName(name))
+	}
+	return fmt.Errorf("an interface named %s already exists; remove it or choose another name, such as %s", name, otherName(name))
+}
+
+// query asks about a link in the calling thread's namespace, which /sys may not
+// be showing.
+func query(name string, what uint) (*unix.Ifreq, error) {
+	request, err := unix.NewIfreq(name)
+	if err != nil {
+		return nil, err
+	}
+	fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return nil, err
+	}
+	defer unix.Close(fd)
+	return request, unix.IoctlIfreq(fd, what, request)
+}
+
+func isInfiniBand(name string) bool {
+	address, err := query(name, unix.SIOCGIFHWADDR)
+	return err == nil && address.Uint16() == unix.ARPHRD_INFINIBAND
+}
+
+// otherName suggests a free name that the kernel's IPoIB will not want.
+func otherName(taken string) string {
+	for i := 0; ; i++ {
+		name := fmt.Sprint("ipoib", i)
+		if _, err := query(name, unix.SIOCGIFINDEX); err != nil && name != taken {
+			return name
+		}
+	}
+}
