@@ -1,0 +1,102 @@
+package host
+
+import (
+	"encoding/binary"
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"math"
+	"net/netip"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+)
+
+const procNet = "/proc/thread-self/net/"
+
+// groupFiles are the kernel's lists of memberships, which only recent kernels
+// also give over netlink. An open file keeps to the namespace it was opened in.
+// Either is nil if the kernel lacks that protocol.
+type groupFiles struct{ ipv4, ipv6 *os.File }
+
+func (g *groupFiles) open() (err error) {
+	if _, err := os.Stat(procNet); err != nil {
+		return fmt.Errorf("%w; mount /proc, where the kernel lists multicast groups", err)
+	}
+	if g.ipv4, err = os.Open(procNet + "igmp"); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	if g.ipv6, err = os.Open(procNet + "igmp6"); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	return nil
+}
+
+func (g *groupFiles) close() {
+	g.ipv4.Close()
+	g.ipv6.Close()
+}
+
+// Groups lists, in order, the multicast groups that the host has joined on the
+// link, apart from those that never leave the host.
+func (l *Link) Groups() ([]netip.Addr, error) {
+	ipv4, err4 := reread(l.groupFiles.ipv4)
+	ipv6, err6 := reread(l.groupFiles.ipv6)
+	if err4 != nil || err6 != nil {
+		return nil, fmt.Errorf("listing multicast groups: %w", errors.Join(err4, err6))
+	}
+	groups := append(parseIGMP(ipv4, l.index), parseIGMP6(ipv6, l.index)...)
+	slices.SortFunc(groups, netip.Addr.Compare)
+	return slices.Compact(groups), nil
+}
+
+func reread(f *os.File) (string, error) {
+	if f == nil {
+		return "", nil
+	}
+	text, err := io.ReadAll(io.NewSectionReader(f, 0, math.MaxInt64))
+	return string(text), err
+}
+
+// parseIGMP reads lines that start with a link's index, each followed by an
+// indented line per group. An address is printed as a native-endian number.
+func parseIGMP(text string, index int) (groups []netip.Addr) {
+	ours, wanted := false, strconv.Itoa(index)
+	for line := range strings.Lines(text) {
+		fields := strings.Fields(line)
+		switch {
+		case len(fields) == 0:
+		case line[0] != '\t':
+			ours = fields[0] == wanted
+		case ours:
+			number, err := strconv.ParseUint(fields[0], 16, 32)
+			var raw [4]byte
+			binary.NativeEndian.PutUint32(raw[:], uint32(number))
+			if group := netip.AddrFrom4(raw); err == nil && group.IsMulticast() {
+				groups = append(groups, group)
+			}
+		}
+	}
+	return groups
+}
+
+// parseIGMP6 reads lines that start with a link's index, its name and a group.
+func parseIGMP6(text string, index int) (groups []netip.Addr) {
+	const linkLocalScope = 2
+	wanted := strconv.Itoa(index) + " "
+	for line := range strings.Lines(text) {
+		if !strings.HasPrefix(line, wanted) {
+			continue
+		}
+		if fields := strings.Fields(line); len(fields) >= 3 {
+			raw, err := hex.DecodeString(fields[2])
+			if err == nil && len(raw) == 16 && raw[0] == 0xff && raw[1]&0xf >= linkLocalScope {
+				groups = append(groups, netip.AddrFrom16([16]byte(raw)))
+			}
+		}
+	}
+	return groups
+}
