@@ -1,0 +1,97 @@
+package subnet
+
+import (
+	"fmt"
+	"net/netip"
+	"time"
+
+	"ipoibd/internal/mad"
+	"ipoibd/internal/wire"
+)
+
+// The Address Translation Service keeps a ServiceRecord for each IP address.
+const (
+	atsName    = "DAPL Address Translation Service"
+	atsFirstID = 0x10000ce100415453
+
+	// AddressSlots is how many addresses a port can publish in a partition: its
+	// records differ in the last byte of their service ID.
+	AddressSlots = 256
+
+	lookupMask   = mad.ServicePKey | mad.ServiceName | mad.ServiceData8
+	withdrawMask = lookupMask | mad.ServiceID | mad.ServiceGID
+	publishMask  = withdrawMask | mad.ServiceLease | mad.ServiceKey
+)
+
+func atsID(slot int) uint64 { return atsFirstID&^0xff | uint64(atsFirstID+slot)&0xff }
+
+func (c *Client) atsQuery(ip netip.Addr) mad.ServiceRecord {
+	r := mad.ServiceRecord{PKey: c.pkey, Name: atsName}
+	address := ip.Unmap().AsSlice()
+	copy(r.Data8[len(r.Data8)-len(address):], address)
+	return r
+}
+
+func (c *Client) atsRecord(slot int, ip netip.Addr) mad.ServiceRecord {
+	r := c.atsQuery(ip)
+	r.ID, r.GID, r.Lease = atsID(slot), c.port.GID, mad.IndefiniteLease
+	return r
+}
+
+// PublishAddress records that this port has an address, replacing what the slot
+// held. Slots count from 0, the port's primary address, to AddressSlots-1.
+func (c *Client) PublishAddress(slot int, ip netip.Addr, now time.Time, done func(error, time.Time)) {
+	c.submit(lane{serviceID: atsID(slot)}, now, func() *step {
+		request := mad.SA{Method: mad.Set, Mask: publishMask, Record: c.atsRecord(slot, ip)}
+		return &step{request, func(answer mad.SA, err error, now time.Time) *step {
+			if err == nil && answer.Status != 0 {
+				err = refusal(answer.Status)
+			}
+			if err != nil {
+				err = fmt.Errorf("publishing %v: %w", ip, err)
+			}
+			done(err, now)
+			return nil
+		}}
+	})
+}
+
+// WithdrawAddress deletes what PublishAddress recorded.
+func (c *Client) WithdrawAddress(slot int, ip netip.Addr, now time.Time) {
+	c.submit(lane{serviceID: atsID(slot)}, now, func() *step {
+		return &step{mad.SA{Method: mad.Delete, Mask: withdrawMask, Record: c.atsRecord(slot, ip)}, ignoreAnswer}
+	})
+}
+
+// LookupAddress finds the port that has published an address, in any slot.
+func (c *Client) LookupAddress(ip netip.Addr, now time.Time, done func(wire.GID, error, time.Time)) {
+	c.submit(lane{}, now, func() *step {
+		request := mad.SA{Method: mad.Get, Mask: lookupMask, Record: c.atsQuery(ip)}
+		return &step{request, func(answer mad.SA, err error, now time.Time) *step {
+			var gid wire.GID
+			if err == nil {
+				gid, err = c.ownerFrom(answer)
+			}
+			if err != nil {
+				err = fmt.Errorf("service record for %v: %w", ip, err)
+			}
+			done(gid, err, now)
+			return nil
+		}}
+	})
+}
+
+func (c *Client) ownerFrom(answer mad.SA) (wire.GID, error) {
+	gid := answer.Record.(mad.ServiceRecord).GID
+	switch {
+	case answer.Status == mad.StatusNoRecords:
+		return wire.GID{}, fmt.Errorf("%w; its host must publish it to the Address Translation Service", ErrNotFound)
+	case answer.Status == mad.StatusTooManyRecords:
+		return wire.GID{}, fmt.Errorf("%w: the address is published more than once; `saquery -S` lists the records", ErrRefused)
+	case answer.Status != 0:
+		return wire.GID{}, refusal(answer.Status)
+	case gid == wire.GID{} || gid.IsMulticast():
+		return wire.GID{}, c.unusable(answer)
+	}
+	return gid, nil
+}

@@ -1,0 +1,55 @@
+// Package subnet supplies multicast groups and paths: from the subnet
+// administrator on InfiniBand, and by computation on RoCE, which has none.
+package subnet
+
+import (
+	"errors"
+	"time"
+
+	"ipoibd/internal/verbs"
+	"ipoibd/internal/wire"
+)
+
+// Membership says what a join is for.
+type Membership uint8
+
+const (
+	// Member sends and receives, and creates the group if need be.
+	Member Membership = iota + 1
+	// SendOnly joins an existing group only.
+	SendOnly
+)
+
+// Group is the outcome of a join.
+type Group struct {
+	Path verbs.Path // ready for NewAddress and Attach
+	QKey uint32
+}
+
+// Subnet answers joins and path queries. Each done runs exactly once, from
+// Handle or Tick, never inside the call that asked, and may call back in.
+type Subnet interface {
+	// SetPort comes before any request, and after every port event.
+	SetPort(info verbs.PortInfo, pkey wire.PKey)
+	// Join may be repeated; one Leave undoes all joins of the same kind.
+	Join(mgid wire.GID, m Membership, now time.Time, done func(Group, error, time.Time))
+	// Leave does nothing while the kernel's IPoIB shares the port, since the
+	// administrator keeps one membership for both and does not count.
+	Leave(mgid wire.GID, m Membership, now time.Time)
+	Path(dgid wire.GID, now time.Time, done func(verbs.Path, error, time.Time))
+
+	Handle(m verbs.MAD, now time.Time)
+	Tick(now time.Time)
+	// Deadline is when Tick is due, or the zero time.
+	Deadline() time.Time
+	// Busy reports whether requests are outstanding.
+	Busy() bool
+}
+
+// Every failure wraps one of these, in an error that names its cause.
+var (
+	ErrNoAnswer = errors.New("no answer from the subnet administrator")
+	ErrNoGroup  = errors.New("no such multicast group")
+	ErrRefused  = errors.New("refused by the subnet administrator")
+	ErrNotFound = errors.New("not found on the fabric")
+)
