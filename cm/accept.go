@@ -1,0 +1,170 @@
+package cm
+
+import (
+	"slices"
+	"time"
+
+	"ipoibd/internal/mad"
+	"ipoibd/internal/stats"
+	"ipoibd/internal/verbs"
+	"ipoibd/internal/wire"
+)
+
+// maxPerOpener bounds the accepted connections of one remote interface. It sends
+// on its newest, so the bound refuses nothing: older ones make way.
+const maxPerOpener = 8
+
+// admitted is the absence of a reason to refuse.
+const admitted mad.Reason = 0
+
+// handleRequest answers a REQ that has not been seen before.
+func (m *Manager) handleRequest(in mad.CM, req mad.REQ, source route, now time.Time) {
+	reason := m.check(req, source)
+	if reason == admitted {
+		reason = m.accept(in, req, m.reverse(in, req, source), now)
+	}
+	if reason != admitted {
+		m.config.Stats.Add(stats.ConnectionsRefused, 1)
+		m.answer(in, source, mad.REJ{Subject: mad.SubjectREQ, Reason: reason})
+	}
+}
+
+// check looks for a reason to refuse in the request itself.
+func (m *Manager) check(req mad.REQ, source route) mad.Reason {
+	listener := uint64(m.config.Endpoint.QPN())
+	infiniBand := m.port.LinkLayer == verbs.InfiniBand
+	hasGRH := !infiniBand || source.path.DGID != wire.GID{}
+	routed := hasGRH && req.SenderLID == mad.PermissiveLID
+	mtu := mad.MTUBytes(req.MTU)
+
+	switch {
+	case hasGRH && req.SenderGID != source.path.DGID:
+		return mad.RejectGID
+	case infiniBand && !routed && req.SenderLID != source.path.DLID:
+		return mad.RejectLID
+	case req.ServiceID != servicePrefix|listener && req.ServiceID != rfcServicePrefix|listener:
+		return mad.RejectServiceID
+	case req.ReceiverGID != m.port.GID, req.PKey.Full() != m.pkey.Full():
+		return mad.RejectGID
+	case req.Transport != mad.TransportRC:
+		return mad.RejectTransport
+	case !isConnQPN(req.QPN):
+		return mad.RejectUnsupported
+	case !m.policy.Accept:
+		return mad.RejectConsumer
+	case mtu == 0 || mtu > m.port.MTU:
+		return mad.RejectMTU
+	}
+	return admitted
+}
+
+func (m *Manager) accept(in mad.CM, req mad.REQ, back route, now time.Time) mad.Reason {
+	farEnd, from := m.peerQPOf(back, req.QPN), m.openerOf(back)
+	if m.endStale(farEnd, now) {
+		return mad.RejectStale
+	}
+	if !m.makeRoom(from, now) {
+		m.config.Stats.Add(stats.ConnectionLimit, 1)
+		return mad.RejectNoResources
+	}
+	qp, err := m.config.Endpoint.NewConn()
+	if err != nil {
+		return mad.RejectNoQP
+	}
+	c := &Conn{manager: m, route: back, activeAt: now, checkedAt: now}
+	m.holdQP(c, qp)
+	m.start(c, in.TID)
+
+	// Linux sends data before its RTU, so be ready to receive before the REP leaves.
+	err = qp.Connect(verbs.ConnParams{
+		Path:       back.path,
+		RemoteQPN:  req.QPN,
+		SendPSN:    req.StartPSN,
+		RecvPSN:    c.startPSN,
+		Retries:    req.Retries,
+		RNRRetries: req.RNRRetries,
+		AckTimeout: req.AckTimeout,
+	})
+	if err != nil {
+		delete(m.byID, c.machine.localID)
+		m.freeQP(c)
+		return mad.RejectNoResources
+	}
+	c.machine.remoteID = in.Sender
+	m.byRequest[m.requestOf(c)] = c
+	m.byPeerQP[farEnd] = c
+	m.byOpener[from] = append(m.byOpener[from], c)
+	m.apply(c, c.machine.reply(req, m.newREP(c), now), now)
+	return admitted
+}
+
+// makeRoom evicts what it may to admit one more connection from an interface.
+func (m *Manager) makeRoom(from opener, now time.Time) bool {
+	if conns := m.byOpener[from]; len(conns) >= maxPerOpener {
+		oldestEnding := slices.IndexFunc(conns, func(c *Conn) bool { return c.machine.ending() })
+		m.discard(conns[max(oldestEnding, 0)], now)
+	}
+	for m.atLimit(len(m.byRequest)) && m.ending.Len() > 0 {
+		m.discard(m.ending.Front().Value.(*Conn), now)
+	}
+	return !m.atLimit(len(m.byRequest))
+}
+
+// DropAccepted ends every accepted connection and frees its queue pair at once.
+// It is for a link that is lost or shutting down.
+func (m *Manager) DropAccepted(now time.Time) {
+	for _, c := range m.accepted() {
+		m.discard(c, now)
+	}
+}
+
+func (m *Manager) discard(c *Conn, now time.Time) {
+	m.noteData(c, now)
+	m.apply(c, c.machine.abandon(mad.RejectTimeout), now)
+}
+
+// noteData looks whether anything has arrived since the last look.
+func (m *Manager) noteData(c *Conn, now time.Time) {
+	c.checkedAt = now
+	if received := c.qp.Received(); received != c.received {
+		c.received, c.activeAt = received, now
+		c.machine.dataSeen()
+	}
+}
+
+func (m *Manager) tickAccepted(c *Conn, now time.Time) {
+	m.noteData(c, now)
+	if idle := m.policy.IdleTimeout; c.machine.state == established && idle > 0 && now.Sub(c.activeAt)/2 >= idle {
+		m.apply(c, c.machine.close(now), now)
+		return
+	}
+	m.apply(c, c.machine.expire(now), now)
+}
+
+// nextIdleCheck samples a counter now and then, so that packets cost nothing here.
+func (m *Manager) nextIdleCheck(c *Conn) time.Time {
+	if m.policy.IdleTimeout <= 0 {
+		return time.Time{}
+	}
+	return c.checkedAt.Add(max(m.policy.IdleTimeout/2, time.Second))
+}
+
+func (m *Manager) settleAccepted(c *Conn) {
+	if c.machine.proven && !c.counted {
+		c.counted = true
+		m.config.Stats.Add(stats.ConnectionsAccepted, 1)
+	}
+	if c.machine.ending() && c.ending == nil {
+		c.ending = m.ending.PushBack(c)
+	}
+	if c.machine.state != closed {
+		return
+	}
+	m.ending.Remove(c.ending)
+	delete(m.byRequest, m.requestOf(c))
+	from := m.openerOf(c.route)
+	if m.byOpener[from] = slices.DeleteFunc(m.byOpener[from], func(o *Conn) bool { return o == c }); len(m.byOpener[from]) == 0 {
+		delete(m.byOpener, from)
+	}
+	m.freeQP(c)
+}

@@ -1,0 +1,100 @@
+package cm
+
+import (
+	"container/list"
+	"errors"
+	"fmt"
+	"time"
+
+	"ipoibd/internal/mad"
+	"ipoibd/internal/stats"
+	"ipoibd/internal/verbs"
+	"ipoibd/internal/when"
+	"ipoibd/internal/wire"
+)
+
+// Conn is a connection that this host opened, and sends on. The Manager keeps
+// those that it accepts in the same type, but never hands them out.
+type Conn struct {
+	manager  *Manager
+	machine  machine // unused with the Kernel carrier
+	route    route
+	qp       verbs.Conn
+	startPSN uint32
+	timer    when.Timer[*Conn]
+
+	// A dialled connection's.
+	changed      func(time.Time)
+	mtu          int
+	err          error
+	staleRetries int
+	released     bool // by Close
+
+	// An accepted connection's.
+	counted             bool
+	received            uint64
+	activeAt, checkedAt time.Time
+	ending              *list.Element
+}
+
+// Ready reports whether the connection takes messages.
+func (c *Conn) Ready() bool { return c.mtu > 0 && c.err == nil }
+
+// Err says why the connection has ended, and is nil until it has.
+func (c *Conn) Err() error { return c.err }
+
+// MTU is the largest IP packet that the peer takes. It is 0 until Ready.
+func (c *Conn) MTU() int { return c.mtu }
+
+// Sender is the queue pair. It may be replaced during the handshake, but stays
+// valid from Ready until Close, whatever becomes of the connection.
+func (c *Conn) Sender() verbs.Sender { return c.qp }
+
+// Close tells the peer and frees the queue pair, whose pending messages are
+// lost. The owner must call it, in any state and after Err too.
+func (c *Conn) Close(now time.Time) {
+	if c.released {
+		return
+	}
+	m := c.manager
+	c.released = true
+	if c.err == nil {
+		c.err = errClosedHere
+	}
+	m.apply(c, c.machine.close(now), now)
+	m.freeQP(c)
+	m.dialled--
+}
+
+// succeed makes a dialled connection ready, given the peer's receive size.
+func (m *Manager) succeed(c *Conn, size uint32) {
+	c.mtu = int(min(size, wire.MaxMessage)) - wire.HeaderLen
+	m.config.Stats.Add(stats.ConnectionsOpened, 1)
+	m.news = append(m.news, c)
+}
+
+// fail records the first cause of a dialled connection's end.
+func (m *Manager) fail(c *Conn, cause error) {
+	if c.err != nil {
+		return
+	}
+	if !c.Ready() || !errors.Is(cause, ErrDisconnected) {
+		m.config.Stats.Add(stats.ConnectionsFailed, 1)
+	}
+	c.err = cause
+	m.news = append(m.news, c)
+}
+
+func broken(cause error) error {
+	if cause == nil {
+		return ErrBroken
+	}
+	return fmt.Errorf("%w: %w", ErrBroken, cause)
+}
+
+func checkReceiveSize(private mad.Private) error {
+	if private.MTU < smallestMessage {
+		return fmt.Errorf("%w: the peer takes messages of only %d bytes", ErrRefused, private.MTU)
+	}
+	return nil
+}

@@ -1,0 +1,30 @@
+package cm
+
+import (
+	"errors"
+	"fmt"
+
+	"ipoibd/internal/mad"
+)
+
+// Why a connection was not made, or has ended. They come wrapped, with the
+// reason in words.
+var (
+	ErrRefused      = errors.New("connection refused")
+	ErrNoAnswer     = errors.New("no answer")
+	ErrDisconnected = errors.New("connection closed")
+	ErrBroken       = errors.New("connection failed")
+	ErrLimit        = errors.New("too many connections")
+
+	errClosedHere = fmt.Errorf("%w by this host", ErrDisconnected)
+	errStale      = fmt.Errorf("%w: the peer has reused its queue pair, as after a restart", ErrDisconnected)
+)
+
+// rejection is the peer's REJ of our REQ.
+type rejection mad.Reason
+
+func (r rejection) Error() string {
+	return fmt.Sprintf("%v by the peer: %v", ErrRefused, mad.Reason(r))
+}
+
+func (rejection) Unwrap() error { return ErrRefused }

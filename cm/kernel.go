@@ -1,0 +1,52 @@
+package cm
+
+import (
+	"fmt"
+	"time"
+
+	"ipoibd/internal/mad"
+	"ipoibd/internal/verbs"
+)
+
+// kernelPatience lets the kernel repeat a REQ, which takes it over 4 s. Left
+// alone it would go on for more than a minute.
+const kernelPatience = 10 * time.Second
+
+func (m *Manager) dialKernel(c *Conn, now time.Time) error {
+	dialer, ok := m.config.Endpoint.(verbs.Dialer)
+	if !ok {
+		return errNoCarrier
+	}
+	qp, err := dialer.Dial(c.route.path, serviceID(c.route.qpn), m.private().Marshal())
+	if err != nil {
+		return err
+	}
+	m.holdQP(c, qp)
+	m.timers.Set(&c.timer, c, now.Add(kernelPatience))
+	return nil
+}
+
+func (m *Manager) kernelEvent(c *Conn, e verbs.Event) {
+	switch e.Kind {
+	case verbs.EventEstablished:
+		private := mad.ParsePrivate(e.Private)
+		if err := checkReceiveSize(private); err != nil {
+			m.fail(c, err)
+		} else if c.err == nil && !c.Ready() {
+			m.succeed(c, private.MTU)
+		}
+	case verbs.EventRejected:
+		m.fail(c, rejection(e.Reason))
+	case verbs.EventDisconnected:
+		m.fail(c, fmt.Errorf("%w by the peer", ErrDisconnected))
+	case verbs.EventConnFailed:
+		m.fail(c, broken(e.Err))
+	default:
+		return
+	}
+	m.timers.Stop(&c.timer)
+}
+
+func (m *Manager) kernelSilent(c *Conn) {
+	m.fail(c, fmt.Errorf("%w to the kernel's connection request in %v", ErrNoAnswer, kernelPatience))
+}

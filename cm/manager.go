@@ -1,0 +1,321 @@
+// Package cm makes the connections of IPoIB's connected mode (RFC 4755), as
+// Linux speaks it. A connection is one-way: whoever opens it sends, and the
+// other end only receives. Two hosts that talk hold two, so requests that
+// cross need no rule, and every request is accepted.
+//
+// Nothing here is safe for concurrent use, blocks or reads the clock.
+package cm
+
+import (
+	"container/list"
+	"maps"
+	"math/rand/v2"
+	"slices"
+	"time"
+
+	"ipoibd/internal/mad"
+	"ipoibd/internal/stats"
+	"ipoibd/internal/verbs"
+	"ipoibd/internal/when"
+	"ipoibd/internal/wire"
+)
+
+// Config gives a Manager what it works with.
+type Config struct {
+	Endpoint verbs.Endpoint
+	// Agent carries QP1's messages. It is nil where the class is not ours.
+	Agent verbs.Agent
+	// SendDatagram frames a message and sends it to a peer's UD queue pair. On
+	// InfiniBand, the path of an answer to a stranger may have a DLID only.
+	SendDatagram func(path verbs.Path, qpn wire.QPN, mad []byte) error
+
+	Stats *stats.Set
+	Rand  *rand.Rand
+}
+
+// Policy says which connections to make and keep. A change applies to new
+// connections only, except for IdleTimeout.
+type Policy struct {
+	// Accept lets peers open connections.
+	Accept bool
+	// MaxConnections bounds the connections in each direction; 0 is no bound.
+	MaxConnections int
+	// IdleTimeout is when an opener is expected to close a quiet connection.
+	// One that we accepted is closed after twice as long; with 0, never.
+	IdleTimeout time.Duration
+}
+
+// Manager runs the connections of one interface.
+type Manager struct {
+	config Config
+	port   verbs.PortInfo
+	pkey   wire.PKey
+	policy Policy
+
+	byID      map[uint32]*Conn     // all whose machine is not closed
+	byRequest map[requestKey]*Conn // those of them that we accepted
+	byPeerQP  map[peerQP]*Conn     // those of them that know the other end
+	byOpener  map[opener][]*Conn   // the accepted ones again, oldest first
+	byQP      map[verbs.Conn]*Conn // all that hold a queue pair
+	dialled   int                  // how many of those are ours to send on
+	ending    list.List            // accepted ones on their way out, oldest first
+	timeWait  timeWait
+	timers    when.Queue[*Conn]
+	news      []*Conn // whose owners are yet to be told of a change
+}
+
+// New returns a Manager that refuses every request until SetPolicy.
+func New(config Config) *Manager {
+	return &Manager{
+		config:    config,
+		byID:      map[uint32]*Conn{},
+		byRequest: map[requestKey]*Conn{},
+		byPeerQP:  map[peerQP]*Conn{},
+		byOpener:  map[opener][]*Conn{},
+		byQP:      map[verbs.Conn]*Conn{},
+		timeWait:  newTimeWait(),
+	}
+}
+
+// SetPort comes before any connection, and after every port event.
+func (m *Manager) SetPort(info verbs.PortInfo, pkey wire.PKey) { m.port, m.pkey = info, pkey }
+
+// SetPolicy replaces the policy.
+func (m *Manager) SetPolicy(p Policy) {
+	retime := p.IdleTimeout != m.policy.IdleTimeout
+	m.policy = p
+	if retime {
+		for _, c := range m.accepted() {
+			m.schedule(c)
+		}
+	}
+}
+
+// Deadline is when Tick is due, or the zero time.
+func (m *Manager) Deadline() time.Time { return when.Earliest(m.timers.Next(), m.timeWait.deadline()) }
+
+// Tick repeats messages, gives up on silent peers and frees what has expired.
+func (m *Manager) Tick(now time.Time) {
+	m.timeWait.expire(now)
+	for {
+		c, ok := m.timers.Pop(now)
+		if !ok {
+			break
+		}
+		switch {
+		case c.route.via == Kernel:
+			m.kernelSilent(c)
+		case c.machine.accepted:
+			m.tickAccepted(c, now)
+		default:
+			m.apply(c, c.machine.expire(now), now)
+		}
+	}
+	m.tellOwners(now)
+}
+
+// HandleEvent takes the endpoint's news of connections, and ignores the rest.
+func (m *Manager) HandleEvent(e verbs.Event, now time.Time) {
+	c := m.byQP[e.Conn]
+	switch {
+	case c == nil:
+	case c.route.via == Kernel:
+		m.kernelEvent(c, e)
+	case e.Kind != verbs.EventConnFailed:
+	case c.machine.accepted:
+		m.discard(c, now)
+	default:
+		m.fail(c, broken(e.Err))
+		m.apply(c, c.machine.close(now), now)
+	}
+	m.tellOwners(now)
+}
+
+// HandleMAD takes a connection message that came by QP1 or by Datagram. For the
+// latter, from.QPN is the sender's UD queue pair.
+func (m *Manager) HandleMAD(datagram []byte, from verbs.Source, via Carrier, now time.Time) {
+	in, err := mad.ParseCM(datagram)
+	if err != nil {
+		m.config.Stats.Drop(stats.DropBadMAD)
+		return
+	}
+	source := m.routeBack(from, via)
+	c := m.find(in, source)
+	switch {
+	case c == nil:
+		m.handleUnknown(in, source, now)
+	case !m.sameSender(c.route, source):
+		m.config.Stats.Drop(stats.DropStrayMAD)
+	case !c.machine.owns(in):
+		m.config.Stats.Drop(stats.DropStrayMAD)
+		if in.Sender != c.machine.remoteID {
+			m.disown(in, source)
+		}
+	default:
+		m.deliver(c, in, now)
+	}
+	m.tellOwners(now)
+}
+
+// find goes by our ID or, for a sender that has yet to learn it, by the sender's.
+func (m *Manager) find(in mad.CM, source route) *Conn {
+	if _, rej := in.Body.(mad.REJ); in.Receiver == 0 && (rej || isREQ(in)) {
+		return m.byRequest[requestKey{m.senderOf(source), in.Sender}]
+	}
+	return m.byID[in.Receiver]
+}
+
+func isREQ(in mad.CM) bool {
+	_, ok := in.Body.(mad.REQ)
+	return ok
+}
+
+func (m *Manager) deliver(c *Conn, in mad.CM, now time.Time) {
+	if c.machine.accepted {
+		m.noteData(c, now)
+	}
+	out := c.machine.receive(in, now)
+	if _, ok := out.(mad.DREP); ok {
+		m.answer(in, c.route, out) // with the DREQ's transaction ID
+		out = nil
+	}
+	if c.machine.state == repReceived {
+		out = m.connect(c, in, now)
+	}
+	m.apply(c, out, now)
+}
+
+// handleUnknown takes a message for no present connection.
+func (m *Manager) handleUnknown(in mad.CM, source route, now time.Time) {
+	request := requestKey{m.senderOf(source), in.Sender}
+	late := m.timeWait.holdsID(in.Receiver, request.sender) || m.timeWait.holdsRequest(request)
+	req, ok := in.Body.(mad.REQ)
+	switch {
+	case ok && late:
+		m.answer(in, source, mad.REJ{Subject: mad.SubjectREQ, Reason: mad.RejectStale})
+	case ok:
+		m.handleRequest(in, req, source, now)
+	default:
+		if !late {
+			m.config.Stats.Drop(stats.DropStrayMAD)
+		}
+		m.disown(in, source)
+	}
+}
+
+// disown tells a peer that would otherwise keep asking that there is no such
+// connection here.
+func (m *Manager) disown(in mad.CM, source route) {
+	switch in.Body.(type) {
+	case mad.REP:
+		m.answer(in, source, mad.REJ{Subject: mad.SubjectREP, Reason: mad.RejectBadID})
+	case mad.DREQ:
+		m.answer(in, source, mad.DREP{})
+	}
+}
+
+// apply follows every event of a machine: it sends the output, and brings the
+// tables, the queue pair, the counters and the timer into line with the state.
+func (m *Manager) apply(c *Conn, out mad.Body, now time.Time) {
+	if out != nil {
+		m.send(c.route, c.machine.message(out))
+	}
+	if c.machine.state == closed {
+		m.retire(c, now)
+	}
+	if c.machine.accepted {
+		m.settleAccepted(c)
+	} else {
+		m.settleDialled(c, now)
+	}
+	m.schedule(c)
+}
+
+func (m *Manager) schedule(c *Conn) {
+	deadline := c.machine.deadline
+	if c.machine.accepted && c.machine.state == established {
+		deadline = m.nextIdleCheck(c)
+	}
+	m.timers.Set(&c.timer, c, deadline)
+}
+
+// start gives a connection a fresh machine, with an ID that no late message can bear.
+func (m *Manager) start(c *Conn, tid uint64) {
+	var id uint32
+	for id == 0 || m.byID[id] != nil || m.timeWait.usesID(id) {
+		id = m.config.Rand.Uint32()
+	}
+	c.machine = machine{
+		localID:  id,
+		localQPN: c.qp.QPN(),
+		tid:      tid,
+		guid:     m.port.NodeGUID,
+		private:  m.private(),
+		random:   m.config.Rand,
+	}
+	c.startPSN = m.config.Rand.Uint32() >> 8
+	m.byID[id] = c
+}
+
+// retire swaps a closed machine for a stub.
+func (m *Manager) retire(c *Conn, now time.Time) {
+	if m.byID[c.machine.localID] != c {
+		return
+	}
+	delete(m.byID, c.machine.localID)
+	if key := m.peerQPOf(c.route, c.machine.remoteQPN); m.byPeerQP[key] == c {
+		delete(m.byPeerQP, key)
+	}
+	m.timeWait.add(c.machine.localID, m.requestOf(c), c.machine.accepted, now)
+}
+
+// endStale ends the connection, if there is one, to a queue pair that a new
+// handshake names: the peer has forgotten it. It reports whether that came as
+// a surprise.
+func (m *Manager) endStale(key peerQP, now time.Time) bool {
+	old := m.byPeerQP[key]
+	if old == nil {
+		return false
+	}
+	surprise := !old.machine.ending()
+	if old.machine.accepted {
+		m.discard(old, now)
+	} else {
+		m.fail(old, errStale)
+		m.apply(old, old.machine.abandon(mad.RejectStale), now)
+	}
+	return surprise
+}
+
+func (m *Manager) holdQP(c *Conn, qp verbs.Conn) { c.qp, m.byQP[qp] = qp, c }
+
+func (m *Manager) freeQP(c *Conn) {
+	delete(m.byQP, c.qp)
+	c.qp.Close()
+}
+
+func (m *Manager) atLimit(connections int) bool {
+	return m.policy.MaxConnections > 0 && connections >= m.policy.MaxConnections
+}
+
+// accepted lists the accepted connections in an order that can be repeated.
+func (m *Manager) accepted() []*Conn {
+	var conns []*Conn
+	for _, id := range slices.Sorted(maps.Keys(m.byID)) {
+		if c := m.byID[id]; c.machine.accepted {
+			conns = append(conns, c)
+		}
+	}
+	return conns
+}
+
+// tellOwners comes last in a call, so that an owner may dial and close freely.
+func (m *Manager) tellOwners(now time.Time) {
+	news := m.news
+	m.news = nil
+	for _, c := range news {
+		if !c.released {
+			c.changed(now)
+		}
+	}
+}

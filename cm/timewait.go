@@ -1,0 +1,82 @@
+package cm
+
+import (
+	"time"
+
+	"ipoibd/internal/when"
+)
+
+const (
+	// timeWaitFor outlasts a peer's retries.
+	timeWaitFor = 5 * time.Second
+	maxStubs    = 16384
+)
+
+// timeWait remembers the IDs of closed connections, so that a late REQ makes no
+// new queue pair and other late messages are not taken for strays.
+type timeWait struct {
+	stubs    []stub // oldest first
+	ids      map[uint32]sender
+	requests map[requestKey]struct{}
+}
+
+type stub struct {
+	id       uint32
+	request  requestKey
+	accepted bool
+	until    time.Time
+}
+
+func newTimeWait() timeWait {
+	return timeWait{ids: map[uint32]sender{}, requests: map[requestKey]struct{}{}}
+}
+
+func (w *timeWait) add(id uint32, request requestKey, accepted bool, now time.Time) {
+	if len(w.stubs) == maxStubs {
+		w.dropOldest()
+	}
+	w.stubs = append(w.stubs, stub{id, request, accepted, now.Add(timeWaitFor)})
+	w.ids[id] = request.sender
+	if accepted {
+		w.requests[request] = struct{}{}
+	}
+}
+
+func (w *timeWait) usesID(id uint32) bool {
+	_, ok := w.ids[id]
+	return ok
+}
+
+func (w *timeWait) holdsID(id uint32, from sender) bool {
+	peer, ok := w.ids[id]
+	return ok && peer == from
+}
+
+func (w *timeWait) holdsRequest(request requestKey) bool {
+	_, ok := w.requests[request]
+	return ok
+}
+
+func (w *timeWait) deadline() time.Time {
+	if len(w.stubs) == 0 {
+		return time.Time{}
+	}
+	return w.stubs[0].until
+}
+
+func (w *timeWait) expire(now time.Time) {
+	for when.Due(w.deadline(), now) {
+		w.dropOldest()
+	}
+}
+
+func (w *timeWait) dropOldest() {
+	s := w.stubs[0]
+	if w.stubs = w.stubs[1:]; len(w.stubs) == 0 {
+		w.stubs = nil
+	}
+	delete(w.ids, s.id)
+	if s.accepted {
+		delete(w.requests, s.request)
+	}
+}
