@@ -1,0 +1,64 @@
+package capture
+
+import "time"
+
+const (
+	erfLen        = 16
+	erfInfiniBand = 21
+	erfVarying    = 0x04 // records differ in length
+
+	lrhLen  = 8
+	grhLen  = 40
+	vcrcLen = 2
+
+	lrhNextBTH = 2
+	lrhNextGRH = 3
+	grhNextBTH = 0x1b
+)
+
+// erfRecord wraps a transport packet as an InfiniBand link would, with a GRH
+// for a group only.
+func erfRecord(m Message, packet []byte) []byte {
+	length, next := lrhLen+len(packet)+icrcLen, byte(lrhNextBTH)
+	global := m.To.GID.IsMulticast()
+	if global {
+		length, next = length+grhLen, lrhNextGRH
+	}
+
+	b := make([]byte, 0, erfLen+length+vcrcLen)
+	fraction := uint64(m.Time.Nanosecond()) << 32 / uint64(time.Second)
+	b = le.AppendUint64(b, uint64(m.Time.Unix())<<32|fraction)
+	b = be.AppendUint16(append(b, erfInfiniBand, erfVarying), uint16(erfLen+length+vcrcLen))
+	b = be.AppendUint16(append(b, 0, 0), uint16(length+vcrcLen))
+
+	b = be.AppendUint16(append(b, 0, next), uint16(m.To.LID))
+	b = be.AppendUint16(be.AppendUint16(b, uint16(length/4)), uint16(m.From.LID))
+	invariant := append([]byte{0xf0}, b[erfLen+1:]...) // all but the virtual lane
+	if global {
+		b = appendGlobal(b, m.From.GID, m.To.GID, grhNextBTH, len(packet)+icrcLen)
+		invariant = invariantGlobal(b[erfLen+lrhLen:])
+	}
+	b = le.AppendUint32(append(b, packet...), icrc(invariant, packet))
+	return le.AppendUint16(b, vcrc(b[erfLen:]))
+}
+
+var vcrcTable = func() (table [256]uint16) {
+	const polynomial = 0xd008 // 0x100b, reflected
+	for i := range table {
+		crc := uint16(i)
+		for range 8 {
+			crc = crc>>1 ^ crc&1*polynomial
+		}
+		table[i] = crc
+	}
+	return table
+}()
+
+// vcrc is the link's own CRC of a whole packet.
+func vcrc(packet []byte) uint16 {
+	crc := uint16(0xffff)
+	for _, b := range packet {
+		crc = crc>>8 ^ vcrcTable[byte(crc)^b]
+	}
+	return ^crc
+}
