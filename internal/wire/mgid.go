@@ -27,8 +27,14 @@ func BroadcastMGID(pkey PKey) GID {
 	return g
 }
 
-// GroupMGID names the group that carries an IP multicast address.
+// Broadcast is the limited broadcast address, which stands for the whole link.
+var Broadcast = netip.AddrFrom4([4]byte{255, 255, 255, 255})
+
+// GroupMGID names the group that carries an IP multicast address or Broadcast.
 func GroupMGID(group netip.Addr, pkey PKey) GID {
+	if group == Broadcast {
+		return BroadcastMGID(pkey)
+	}
 	a := group.As16()
 	if group.Is4() {
 		g := mgidPrefix(signatureIPv4, pkey)

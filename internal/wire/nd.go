@@ -1,0 +1,204 @@
+package wire
+
+import (
+	"net/netip"
+
+	"ipoibd/internal/packet"
+)
+
+// NDType is the ICMPv6 type of a neighbour discovery message (RFC 4861).
+type NDType uint8
+
+const (
+	RouterSolicitation NDType = 133 + iota
+	RouterAdvertisement
+	NeighbourSolicitation
+	NeighbourAdvertisement
+	Redirect
+)
+
+// optionsAt gives where each type's options start, from the ICMPv6 header on.
+var optionsAt = [...]int{
+	RouterSolicitation:     8,
+	RouterAdvertisement:    16,
+	NeighbourSolicitation:  24,
+	NeighbourAdvertisement: 24,
+	Redirect:               40,
+}
+
+const (
+	ndHopLimit = 255 // proves that no router forwarded the message
+
+	optionSource  = 1
+	optionTarget  = 2
+	optionTraits  = 253 // experimental (RFC 4727)
+	optionUnit    = 8
+	linkOptionLen = 24 // type, length, two bytes of padding, the address
+
+	flagRouter    = 0x80
+	flagSolicited = 0x40
+	flagOverride  = 0x20
+)
+
+// AllNodes and AllRouters are the link's well-known IPv6 groups.
+var (
+	AllNodes   = netip.IPv6LinkLocalAllNodes()
+	AllRouters = netip.IPv6LinkLocalAllRouters()
+)
+
+// SolicitedNode returns the group in which ip's owner hears solicitations.
+func SolicitedNode(ip netip.Addr) netip.Addr {
+	a := ip.As16()
+	return netip.AddrFrom16([16]byte{0xff, 0x02, 11: 0x01, 12: 0xff, 13: a[13], 14: a[14], 15: a[15]})
+}
+
+// ND is a neighbour discovery message with the IPv6 header around it.
+type ND struct {
+	Type     NDType
+	Src, Dst netip.Addr
+	Target   netip.Addr // not in the routers' messages
+	// Link is the target's in an advertisement or a redirect, and otherwise the
+	// source's. It is zero where the message has no such option.
+	Link                        Station
+	Router, Solicited, Override bool // advertisements only
+}
+
+// HasLink reports whether the message carries a link address.
+func (m *ND) HasLink() bool { return m.Link.Address != Address{} }
+
+func (m *ND) linkOption() byte {
+	if m.Type == NeighbourAdvertisement || m.Type == Redirect {
+		return optionTarget
+	}
+	return optionSource
+}
+
+// IsND reports whether a valid IP packet claims to be neighbour discovery.
+func IsND(ip []byte) bool {
+	if ip[0]>>4 != 6 || ip[6] == packet.ProtoTCP || ip[6] == packet.ProtoUDP {
+		return false
+	}
+	protocol, icmp := packet.Packet{Data: ip}.Transport()
+	return protocol == packet.ProtoICMPv6 && len(icmp) > 0 &&
+		NDType(icmp[0]) >= RouterSolicitation && NDType(icmp[0]) <= Redirect
+}
+
+// Append appends a neighbour solicitation or advertisement as an IPv6 packet.
+func (m *ND) Append(b []byte) []byte {
+	start := len(b)
+	src, dst, target := m.Src.As16(), m.Dst.As16(), m.Target.As16()
+	b = append(b, 0x60, 0, 0, 0, 0, 0, packet.ProtoICMPv6, ndHopLimit)
+	b = append(append(b, src[:]...), dst[:]...)
+	b = append(b, byte(m.Type), 0, 0, 0, m.flags(), 0, 0, 0)
+	b = append(b, target[:]...)
+	if m.HasLink() {
+		b = m.Link.Append(append(b, m.linkOption(), linkOptionLen/optionUnit, 0, 0))
+		if m.Link.IsIpoibd() {
+			b = append(m.Link.append(append(b, optionTraits, 2, 0, 0)), 0, 0, 0, 0)
+		}
+	}
+	seal(b[start:], packet.IPv6HeaderLen)
+	return b
+}
+
+func (m *ND) flags() (flags byte) {
+	if m.Router {
+		flags |= flagRouter
+	}
+	if m.Solicited {
+		flags |= flagSolicited
+	}
+	if m.Override {
+		flags |= flagOverride
+	}
+	return flags
+}
+
+// seal writes the payload length and the checksum of the message at offset.
+func seal(ip []byte, offset int) {
+	icmp := ip[offset:]
+	be.PutUint16(ip[4:], uint16(len(ip)-packet.IPv6HeaderLen))
+	be.PutUint16(icmp[2:], 0)
+	be.PutUint16(icmp[2:], ^icmpSum(ip, icmp))
+}
+
+func icmpSum(ip, icmp []byte) uint16 {
+	p := packet.Packet{Data: ip}
+	return packet.Checksum(icmp, packet.PseudoSum(p.Src(), p.Dst(), packet.ProtoICMPv6, len(icmp)))
+}
+
+// ParseND reads a packet for which IsND holds, with the checks of RFC 4861,
+// sections 6.1 and 7.1.
+func ParseND(ip []byte) (ND, bool) {
+	p := packet.Packet{Data: ip}
+	_, icmp := p.Transport()
+	m := ND{Type: NDType(icmp[0]), Src: p.Src(), Dst: p.Dst()}
+	if len(icmp) < optionsAt[m.Type] || icmp[1] != 0 || ip[7] != ndHopLimit || icmpSum(ip, icmp) != 0xffff {
+		return m, false
+	}
+	if m.Type >= NeighbourSolicitation {
+		m.Target = netip.AddrFrom16([16]byte(icmp[8:]))
+	}
+	if m.Type == NeighbourAdvertisement {
+		m.Router, m.Solicited, m.Override = icmp[4]&flagRouter != 0, icmp[4]&flagSolicited != 0, icmp[4]&flagOverride != 0
+	}
+	ok := m.parseOptions(icmp[optionsAt[m.Type]:])
+	return m, ok && m.isConsistent()
+}
+
+func (m *ND) parseOptions(options []byte) bool {
+	var traits Traits
+	for len(options) > 0 {
+		if len(options) < optionUnit || options[1] == 0 || len(options) < int(options[1])*optionUnit {
+			return false
+		}
+		option := options[:int(options[1])*optionUnit]
+		options = options[len(option):]
+		switch option[0] {
+		case m.linkOption():
+			if len(option) != linkOptionLen {
+				return false
+			}
+			if m.Link.Address = parseAddress(option[4:]); !m.Link.IsUnicast() {
+				return false
+			}
+		case optionTraits:
+			traits = parseTraits(option[4:])
+		}
+	}
+	if m.HasLink() {
+		m.Link.Traits = traits
+	}
+	return true
+}
+
+func (m *ND) isConsistent() bool {
+	switch {
+	case m.Src.IsMulticast(), m.Target.IsMulticast(), m.Target.IsUnspecified(), m.Src.Is4In6(), m.Target.Is4In6():
+		return false
+	case m.Src.IsUnspecified():
+		probe := m.Type == NeighbourSolicitation && m.Dst == SolicitedNode(m.Target)
+		return !m.HasLink() && (probe || m.Type == RouterSolicitation)
+	case m.Type == RouterAdvertisement, m.Type == Redirect:
+		return m.Src.IsLinkLocalUnicast()
+	}
+	return !m.Solicited || !m.Dst.IsMulticast()
+}
+
+// StripLinkOptions removes, in place, the link addresses from a packet that
+// ParseND accepted. On a TUN device the kernel expects none, and would drop the
+// whole message for their length.
+func StripLinkOptions(ip []byte) []byte {
+	_, icmp := packet.Packet{Data: ip}.Transport()
+	offset := len(ip) - len(icmp)
+	end := offset + optionsAt[icmp[0]]
+	for options := ip[end:]; len(options) > 0; {
+		option := options[:int(options[1])*optionUnit]
+		options = options[len(option):]
+		if option[0] != optionSource && option[0] != optionTarget {
+			end += copy(ip[end:], option)
+		}
+	}
+	seal(ip[:end], offset)
+	return ip[:end]
+}

@@ -1,0 +1,51 @@
+package wire
+
+// Version is that of ipoibd's additions to the wire. Later versions may only
+// add to them, so any version is read as far as this one knows.
+const Version = 1
+
+const (
+	traitsLen     = 8
+	traitsMagic   = "IPBD"
+	traitsAccepts = 0x01
+	// minDatagramMTU is what the smallest InfiniBand MTU leaves for IP.
+	minDatagramMTU = 256 - HeaderLen
+)
+
+// Traits is how an ipoibd makes itself known. Other stacks send none, which
+// reads as the zero value.
+type Traits struct {
+	Version uint8
+	Accepts bool // takes connection requests in a Note
+	MTU     int  // the largest IP packet that it takes in one datagram
+}
+
+// IsIpoibd reports whether any traits were sent.
+func (t Traits) IsIpoibd() bool { return t.Version != 0 }
+
+func (t Traits) append(b []byte) []byte {
+	var flags byte
+	if t.Accepts {
+		flags |= traitsAccepts
+	}
+	b = append(append(b, traitsMagic...), t.Version, flags)
+	return be.AppendUint16(b, uint16(t.MTU))
+}
+
+// parseTraits takes anything unexpected for another stack's padding.
+func parseTraits(b []byte) Traits {
+	if len(b) < traitsLen || string(b[:4]) != traitsMagic {
+		return Traits{}
+	}
+	t := Traits{Version: b[4], Accepts: b[5]&traitsAccepts != 0, MTU: int(be.Uint16(b[6:]))}
+	if t.Version == 0 || t.MTU < minDatagramMTU {
+		return Traits{}
+	}
+	return t
+}
+
+// Station is all that an interface says of itself.
+type Station struct {
+	Address
+	Traits
+}
