@@ -1,0 +1,121 @@
+// Package outbox fits IP packets to a path, hands them to the adapter, and
+// keeps those that have to wait. Peers, groups and unresolved neighbours all
+// queue here, against one budget.
+package outbox
+
+import (
+	"ipoibd/internal/packet"
+	"ipoibd/internal/stats"
+	"ipoibd/internal/verbs"
+	"ipoibd/internal/wire"
+)
+
+// Budget bounds the bytes in all of an interface's queues together.
+const Budget = 48 << 20
+
+var (
+	headerIPv4 = wire.AppendHeader(nil, wire.TypeIPv4)
+	headerIPv6 = wire.AppendHeader(nil, wire.TypeIPv6)
+)
+
+// Lane is a way out of the interface.
+type Lane struct {
+	Sender verbs.Sender
+	MTU    int         // for IP
+	Count  stats.Count // what a packet on this lane counts as
+	To     wire.ID
+	LID    wire.LID
+}
+
+// Outbox is what an interface's queues share.
+type Outbox struct {
+	// Observe, if set, sees each message that the adapter has accepted.
+	Observe func(lane *Lane, head, body []byte)
+
+	stats  *stats.Set
+	cutter packet.Cutter
+	room   int
+}
+
+// New returns an outbox whose fragment identifiers start at seed.
+func New(counters *stats.Set, seed uint32) *Outbox {
+	o := &Outbox{stats: counters, room: Budget}
+	o.cutter.Seed(seed)
+	return o
+}
+
+// SendControl sends one of the link's own messages on a datagram lane, past any
+// queue. Its protocol repeats it if need be.
+func (o *Outbox) SendControl(lane *Lane, message []byte) {
+	if !lane.Sender.(verbs.Address).SendControl(message) {
+		o.stats.Drop(stats.DropSendQueueFull)
+	} else if o.Observe != nil {
+		o.Observe(lane, message, nil)
+	}
+}
+
+// Send puts p on the lane, or behind the packets that already wait for it.
+func (q *Queue) Send(lane *Lane, p packet.Packet) {
+	if q.Empty() {
+		q.cut(lane, p)
+	} else {
+		q.Push(p)
+	}
+}
+
+// Drain sends what waits until the lane is full, and reports whether any left.
+func (q *Queue) Drain(lane *Lane) (progress bool) {
+	for !q.Empty() {
+		if p := q.first.Packet; p.Offload == (packet.Offload{}) && len(p.Data) <= lane.MTU {
+			if !q.box.post(lane, linkHeader(p), p.Data) {
+				return progress
+			}
+			q.pop().free()
+		} else {
+			it := q.pop()
+			q.cut(lane, it.Packet)
+			it.free()
+		}
+		progress = true
+	}
+	return progress
+}
+
+// cut sends p in pieces that fit. Those that the lane has no room for go to the
+// front of the queue, finished, so that trying them again costs nothing.
+func (q *Queue) cut(lane *Lane, p packet.Packet) {
+	cutter := &q.box.cutter
+	cutter.Reset(p, linkHeader(p), lane.MTU)
+	if cutter.Fragmenting() {
+		q.box.stats.Add(stats.Fragmented, 1)
+	}
+	head, body, more := cutter.Next()
+	for more && q.box.post(lane, head, body) {
+		head, body, more = cutter.Next()
+	}
+	for before := (*item)(nil); more; head, body, more = cutter.Next() {
+		if it := q.admit(head[wire.HeaderLen:], body); it != nil {
+			q.insertAfter(before, it)
+			before = it
+		}
+	}
+}
+
+func (o *Outbox) post(lane *Lane, head, body []byte) bool {
+	if !lane.Sender.Send(head, body) {
+		return false
+	}
+	o.stats.Add(lane.Count, 1)
+	o.stats.Add(stats.TxBytes, len(head)+len(body)-wire.HeaderLen)
+	if o.Observe != nil {
+		o.Observe(lane, head, body)
+	}
+	return true
+}
+
+func linkHeader(p packet.Packet) []byte {
+	if p.Is4() {
+		return headerIPv4
+	}
+	return headerIPv6
+}
