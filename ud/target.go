@@ -1,0 +1,93 @@
+package ud
+
+import (
+	"slices"
+	"time"
+
+	"ipoibd/internal/outbox"
+	"ipoibd/internal/stats"
+	"ipoibd/internal/verbs"
+	"ipoibd/internal/when"
+	"ipoibd/internal/wire"
+)
+
+const (
+	// maxWaitingControl bounds the control messages that wait for one target.
+	maxWaitingControl = 64
+
+	firstRetry = 250 * time.Millisecond
+	lastRetry  = 2 * time.Second
+)
+
+// target is what groups and routes have in common: a destination that the
+// fabric must be asked about before anything can be sent to it.
+type target struct {
+	address verbs.Address // nil until the fabric has answered
+	path    verbs.Path
+	lane    outbox.Lane
+	control [][]byte // waiting for the address
+
+	asking   bool
+	err      error // of the last request
+	failures int
+	retryAt  time.Time
+	timer    when.Timer[func(time.Time)]
+}
+
+// open points t along path, and keeps the old address if it leads there already.
+func (t *target) open(l *Link, path verbs.Path, to wire.ID) error {
+	if t.address == nil || path != t.path {
+		address, err := l.cfg.Endpoint.NewAddress(path, to.QPN)
+		if err != nil {
+			return err
+		}
+		t.close()
+		t.address, t.path = address, path
+		t.lane = outbox.Lane{Sender: address, MTU: path.MTU - wire.HeaderLen, Count: stats.TxUDPackets, To: to, LID: path.DLID}
+	}
+	t.err, t.failures = nil, 0
+	for _, message := range t.control {
+		t.sendControl(l, message)
+	}
+	t.control = nil
+	return nil
+}
+
+func (t *target) close() {
+	if t.address != nil {
+		t.address.Close()
+		t.address, t.lane = nil, outbox.Lane{}
+	}
+}
+
+// fail records a request that came to nothing, and when to make the next.
+func (t *target) fail(l *Link, err error, lost stats.Drop, now time.Time) {
+	t.err = err
+	t.retryAt = now.Add(when.Backoff(t.failures, firstRetry, lastRetry, l.cfg.Rand))
+	t.failures++
+	t.discardControl(l, lost)
+}
+
+func (t *target) discardControl(l *Link, reason stats.Drop) {
+	l.cfg.Stats.Drops[reason] += uint64(len(t.control))
+	t.control = nil
+}
+
+func (t *target) sendControl(l *Link, message []byte) {
+	switch {
+	case t.address != nil:
+		l.cfg.Outbox.SendControl(&t.lane, message)
+	case len(t.control) < maxWaitingControl:
+		t.control = append(t.control, slices.Clone(message))
+	default:
+		l.cfg.Stats.Drop(stats.DropSendQueueFull)
+	}
+}
+
+// shouldAsk reports whether a packet for t calls for a new request.
+func (t *target) shouldAsk(now time.Time) bool {
+	return t.address == nil && !t.asking && !now.Before(t.retryAt)
+}
+
+// hopeful reports whether a packet for t can be sent, now or after an answer.
+func (t *target) hopeful() bool { return t.address != nil || t.asking }
