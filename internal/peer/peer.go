@@ -1,0 +1,230 @@
+package peer
+
+import (
+	"container/list"
+	"time"
+
+	"ipoibd/cm"
+	"ipoibd/internal/outbox"
+	"ipoibd/internal/packet"
+	"ipoibd/internal/stats"
+	"ipoibd/internal/verbs"
+	"ipoibd/internal/when"
+	"ipoibd/internal/wire"
+	"ipoibd/ud"
+)
+
+const (
+	// keepTime is how long a peer's path is kept after its last use.
+	keepTime = 5 * time.Minute
+	// maxPause is how long all other peers may have to wait for a congested one.
+	maxPause = 2 * time.Millisecond
+)
+
+// peer is one remote interface.
+type peer struct {
+	table   *Table
+	station wire.Station
+	queue   outbox.Queue
+
+	route *ud.Route
+	state state
+	conn  *cm.Conn    // from the request on; nil if there is none
+	rc    outbox.Lane // valid in onRC and drainingRC
+	via   verbs.Path  // the route's path when conn was dialled
+	fence fence
+	// deadline ends the present state, or in onRC the next check for a stall.
+	deadline time.Time
+	moved    bool // the connection has taken a packet since that check
+
+	err      error // why the last connection failed
+	failures int
+	retryAt  time.Time
+	opened   time.Time
+
+	lastSend, lastUse time.Time
+	dormant           bool // the next packet is the cue to connect
+	awaited           bool // counted in Table.unsettled
+	busy              bool // listed in Table.busy
+	timer             when.Timer[*peer]
+	listed            *list.Element // nil once removed
+}
+
+func (t *Table) newPeer(station wire.Station, now time.Time) *peer {
+	p := &peer{table: t, station: station, lastUse: now}
+	p.queue = t.Outbox.NewQueue(&t.QueueBytes, stats.DropPeerQueueFull)
+	p.route = t.Datagrams.NewRoute(station.ID, p.routeChanged)
+	p.listed = t.order.PushBack(p)
+	t.peers[station.ID] = p
+	p.advance(now)
+	return p
+}
+
+func (p *peer) remove(now time.Time) {
+	t := p.table
+	p.hangUp(now)
+	p.route.Close()
+	p.queue.Discard(stats.DropLinkDown)
+	p.setAwaited(false)
+	t.timers.Stop(&p.timer)
+	t.order.Remove(p.listed)
+	p.listed = nil
+	delete(t.peers, p.station.ID)
+}
+
+func (p *peer) send(pkt packet.Packet, now time.Time) {
+	p.lastSend = now
+	if !p.route.Prepare(now) {
+		p.table.Stats.Drop(stats.DropNoPath)
+		return
+	}
+	if p.dormant {
+		p.advance(now)
+	}
+	if mtu := p.mtu(); pkt.Size() > mtu && p.mustRefuse(pkt) {
+		p.table.Stats.Drop(stats.DropTooBig)
+		p.table.TooBig(pkt, mtu)
+		return
+	}
+	lane := p.lane()
+	if lane == nil {
+		p.queue.Push(pkt)
+		return
+	}
+	wasClear := p.queue.Empty()
+	if p.queue.Send(lane, pkt); p.queue.Empty() {
+		return
+	}
+	p.watchAdapter(now)
+	// TCP's backlog is bounded by its window, so it can wait in the TUN, which
+	// spares us copying it. A flood would overflow the TUN at every peer's cost.
+	// A peer that cannot clear its queue in one pause gets no second.
+	if wasClear && pkt.IsTCP() {
+		p.table.pausedFor, p.table.pausedUntil = p, now.Add(maxPause)
+	}
+}
+
+// mustRefuse reports whether a packet that exceeds its path draws an ICMP error
+// rather than being cut. The error pins the sender's path MTU for minutes, so it
+// is only for a limit that will last.
+func (p *peer) mustRefuse(pkt packet.Packet) bool {
+	// IPv6 ignores errors below its minimum, so the link promises that much.
+	size := pkt.Size()
+	if size <= packet.MinIPv6MTU || size > p.table.InterfaceMTU || pkt.IsTCP() || pkt.MayFragment() {
+		return false
+	}
+	if p.conn != nil {
+		return p.state == onRC
+	}
+	_, impossible := p.carrier()
+	return !p.table.connected || impossible != nil || isLasting(p.err)
+}
+
+// lane returns the way out, or nil while packets must be held.
+func (p *peer) lane() *outbox.Lane {
+	switch p.state {
+	case onRC:
+		return &p.rc
+	case onUD:
+		if lane := p.route.Lane(); lane != nil {
+			lane.MTU = p.datagramMTU()
+			return lane
+		}
+	case fencingUD, drainingRC:
+	}
+	return nil
+}
+
+func (p *peer) mtu() int {
+	if p.state == onRC {
+		return p.rc.MTU
+	}
+	return p.datagramMTU()
+}
+
+func (p *peer) datagramMTU() int {
+	mtu := p.table.datagramMTU(p.station)
+	if p.route.Lane() != nil {
+		mtu = min(mtu, p.route.Path().MTU-wire.HeaderLen)
+	}
+	return mtu
+}
+
+func (t *Table) datagramMTU(station wire.Station) int {
+	if station.IsIpoibd() {
+		return min(t.Self.MTU, station.MTU)
+	}
+	return t.Self.MTU
+}
+
+func (p *peer) routeChanged(now time.Time) {
+	if p.route.Lane() == nil {
+		p.queue.Discard(stats.DropNoPath)
+	}
+	p.advance(now)
+}
+
+// waitsForAdapter reports whether completions can bring the peer further.
+func (p *peer) waitsForAdapter() bool {
+	switch p.state {
+	case fencingUD:
+		return !p.station.IsIpoibd()
+	case drainingRC:
+		return true
+	default:
+		return !p.queue.Empty() && p.lane() != nil
+	}
+}
+
+func (p *peer) watchAdapter(now time.Time) {
+	if !p.busy && p.waitsForAdapter() {
+		p.busy = true
+		p.table.busy = append(p.table.busy, p)
+	}
+	if p.state == onRC && p.deadline.IsZero() && !p.queue.Empty() {
+		p.deadline, p.moved = now.Add(stallTime), false
+		p.schedule(now)
+	}
+}
+
+func (p *peer) resume(now time.Time) (progress bool) {
+	if lane := p.lane(); lane != nil {
+		progress = p.queue.Drain(lane)
+		p.moved = p.moved || progress
+		return progress
+	}
+	before := p.state
+	p.advance(now)
+	return p.state != before
+}
+
+func (p *peer) expire(now time.Time) {
+	if p.conn == nil && p.queue.Empty() && when.Due(p.lastUse.Add(keepTime), now) {
+		p.remove(now)
+	} else {
+		p.advance(now)
+	}
+}
+
+// schedule sets the timer to the first moment at which advance would act.
+func (p *peer) schedule(now time.Time) {
+	at := when.Earliest(p.deadline, p.fence.resendAt)
+	for _, next := range [...]time.Time{p.retryAt, p.lastSend.Add(p.table.IdleTimeout), p.lastUse.Add(keepTime)} {
+		if next.After(now) {
+			at = when.Earliest(at, next)
+		}
+	}
+	if at.IsZero() {
+		at = now.Add(keepTime)
+	}
+	p.table.timers.Set(&p.timer, p, at)
+}
+
+func (p *peer) setAwaited(awaited bool) {
+	if awaited && !p.awaited {
+		p.table.unsettled++
+	} else if !awaited && p.awaited {
+		p.table.unsettled--
+	}
+	p.awaited = awaited
+}

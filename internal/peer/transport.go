@@ -1,0 +1,201 @@
+package peer
+
+import (
+	"errors"
+	"time"
+
+	"ipoibd/cm"
+	"ipoibd/internal/outbox"
+	"ipoibd/internal/stats"
+	"ipoibd/internal/when"
+	"ipoibd/internal/wire"
+)
+
+// state is where a peer's packets go. A switch runs round this circle, and in
+// the two states between the transports the packets are held:
+//
+//	onUD -> fencingUD -> onRC -> drainingRC -> onUD
+type state uint8
+
+const (
+	onUD       state = iota // perhaps with a connection being set up
+	fencingUD               // until the last datagram has arrived
+	onRC                    // the connection carries them
+	drainingRC              // until the last RC message is acknowledged
+)
+
+const (
+	// stallTime is how long a connection may take nothing before we give it up.
+	// An adapter's own retries normally end sooner.
+	stallTime = 3 * time.Second
+
+	firstRedial = 500 * time.Millisecond
+	lastRedial  = 30 * time.Second
+	// provenTime is how long a connection must last to wipe out earlier failures.
+	provenTime = 10 * time.Second
+)
+
+var (
+	errTableFull   = errors.New("too many peers: raise neigh.max_entries")
+	errStalled     = errors.New("the connection stalled")
+	errNotAccepted = errors.New("the peer accepts no connections (cm.accept=0 there)")
+	errNoRCFlag    = errors.New("the peer is datagram-only: its address lacks the RC flag")
+)
+
+// advance does whatever the mode, the connection and the time call for. It may
+// be called at any moment, and every event ends in it.
+func (p *peer) advance(now time.Time) {
+	for p.step(now) {
+	}
+	wanted := p.wantsRC(now)
+	p.dormant = p.table.connected && p.conn == nil && !p.isActive(now)
+	pathAwaited := wanted && p.route.Lane() == nil && p.route.Err() == nil
+	if p.state == onRC || p.conn == nil && !pathAwaited {
+		p.setAwaited(false)
+	}
+	p.watchAdapter(now)
+	p.schedule(now)
+}
+
+// step makes one transition, if one is due.
+func (p *peer) step(now time.Time) bool {
+	if p.conn == nil {
+		if p.wantsRC(now) && p.route.Lane() != nil && !now.Before(p.retryAt) {
+			p.dial(now)
+		}
+		return false
+	}
+	keep := p.conn.Err() == nil && p.wantsRC(now) && p.route.Path() == p.via
+	switch p.state {
+	case onUD, fencingUD:
+		switch {
+		case !keep:
+			p.fallBack(p.conn.Err(), now)
+		case p.state == onUD && p.conn.Ready():
+			p.startFence(now)
+		case p.state == fencingUD && p.fencePassed(now):
+			p.useConnection(now)
+		default:
+			return false
+		}
+	case onRC:
+		switch {
+		case !keep:
+			p.enter(drainingRC, now.Add(stallTime))
+		case !when.Due(p.deadline, now):
+			return false
+		case p.moved || p.queue.Empty():
+			p.deadline = time.Time{}
+		default:
+			p.fallBack(errStalled, now)
+		}
+	case drainingRC:
+		switch {
+		case p.rc.Sender.Pending() == 0:
+			p.fallBack(p.conn.Err(), now)
+		case when.Due(p.deadline, now):
+			p.fallBack(errStalled, now)
+		default:
+			return false
+		}
+	}
+	return true
+}
+
+func (p *peer) enter(s state, deadline time.Time) {
+	p.state, p.deadline, p.fence = s, deadline, fence{}
+}
+
+func (p *peer) isActive(now time.Time) bool {
+	return now.Before(p.lastSend.Add(p.table.IdleTimeout))
+}
+
+func (p *peer) wantsRC(now time.Time) bool {
+	if !p.table.connected || !p.isActive(now) {
+		return false
+	}
+	_, impossible := p.carrier()
+	return impossible == nil
+}
+
+func (p *peer) carrier() (cm.Carrier, error) { return p.table.carrier(p.station) }
+
+// carrier picks the way for connection messages to reach a station.
+func (t *Table) carrier(station wire.Station) (cm.Carrier, error) {
+	switch standard := station.Flags&wire.FlagRC != 0; {
+	case standard && t.OwnsQP1:
+		return cm.QP1, nil
+	case station.Accepts:
+		return cm.Datagram, nil
+	case station.IsIpoibd():
+		return 0, errNotAccepted
+	case !standard:
+		return 0, errNoRCFlag
+	default:
+		return cm.Kernel, t.KernelDial
+	}
+}
+
+func (p *peer) dial(now time.Time) {
+	via, _ := p.carrier()
+	p.via = p.route.Path()
+	path := p.via
+	if path.DLID == 0 { // on RoCE no path record knows the far port's MTU
+		path.MTU = p.datagramMTU() + wire.HeaderLen
+	}
+	conn, err := p.table.Connections.Dial(p.station.ID, path, via, now, p.advance)
+	if err != nil {
+		p.fail(err, now)
+		return
+	}
+	p.conn = conn
+}
+
+func (p *peer) useConnection(now time.Time) {
+	p.enter(onRC, time.Time{})
+	p.rc = outbox.Lane{Sender: p.conn.Sender(), MTU: p.conn.MTU(), Count: stats.TxRCPackets, To: p.station.ID, LID: p.via.DLID}
+	p.err, p.opened = nil, now
+	p.table.Log.Debug("peer is on RC", "peer", p.station.ID, "mtu", p.rc.MTU)
+}
+
+// fallBack puts the peer on UD and ends its connection, which failed if err is set.
+func (p *peer) fallBack(err error, now time.Time) {
+	if p.rc.Sender != nil {
+		p.table.Log.Debug("peer is on UD", "peer", p.station.ID)
+		if now.Sub(p.opened) > provenTime {
+			p.failures = 0
+		}
+	}
+	p.hangUp(now)
+	if err != nil {
+		p.fail(err, now)
+	}
+}
+
+func (p *peer) hangUp(now time.Time) {
+	if p.conn != nil {
+		p.conn.Close(now)
+	}
+	p.conn, p.rc = nil, outbox.Lane{}
+	p.enter(onUD, time.Time{})
+}
+
+func (p *peer) fail(err error, now time.Time) {
+	t := p.table
+	if errors.Is(err, cm.ErrDisconnected) || p.failures > 0 {
+		t.Log.Debug("connection ended; sending over UD", "peer", p.station.ID, "reason", err)
+	} else {
+		t.Log.Warn("connection failed; sending over UD", "peer", p.station.ID, "reason", err)
+	}
+	p.err = err
+	p.retryAt = now.Add(when.Backoff(p.failures, firstRedial, lastRedial, t.Rand))
+	p.failures++
+	if !isLasting(err) {
+		t.Suspect(p.station.ID, now)
+	}
+}
+
+func (p *peer) forgetFailures() { p.err, p.failures, p.retryAt = nil, 0, time.Time{} }
+
+// isLasting tells a decision, which another try will meet again, from an accident.
+func isLasting(err error) bool { return errors.Is(err, cm.ErrRefused) || errors.Is(err, cm.ErrLimit) }
