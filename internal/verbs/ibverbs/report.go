@@ -64,7 +64,25 @@ type GIDReport struct {
 // Describe reports every RDMA adapter, in order of name. It needs no library
 // and no privilege. A host without adapters gives an empty list.
 func Describe() ([]DeviceReport, error) {
-	return readDevices()
+	devices, err := readDevices()
+	for _, d := range devices {
+		addMTUs(d)
+	}
+	return devices, err
+}
+
+func addMTUs(d DeviceReport) {
+	device, err := openDevice(d.Name)
+	if err != nil {
+		return
+	}
+	defer device.Close()
+	for i := range d.Ports {
+		p := &d.Ports[i]
+		if attr, err := device.Port(p.Number); err == nil {
+			p.MTU, p.MaxMTU = mtuBytes(attr.ActiveMTU), mtuBytes(attr.MaxMTU)
+		}
+	}
 }
 
 func readDevices() ([]DeviceReport, error) {
@@ -116,9 +134,7 @@ func readPort(device string, number int) PortReport {
 	phys, p.PhysName = dir.labelled("phys_state")
 	p.State, p.Phys = verbs.PortState(state), verbs.PhysState(phys)
 	p.RateMbps, p.Width, p.Speed = parseRate(dir.text("rate"))
-	if len(p.GIDs) > 0 && p.GIDs[0].Index == 0 {
-		p.GUID = interfaceID(p.GIDs[0].GID)
-	}
+	p.GUID = portGUID(dir)
 	if dir.text("link_layer") != "Ethernet" {
 		p.Netdevs = kernelInterfaces(p.GUID)
 		return p

@@ -107,6 +107,13 @@ func readGIDs(port folder) []GIDReport {
 	return gids
 }
 
+// portGUID is the lower half of the first GID. On RoCE that comes of the MAC
+// address, and is absent while the Ethernet device is.
+func portGUID(port folder) wire.GUID {
+	addr, _ := netip.ParseAddr(port.text("gids", "0"))
+	return interfaceID(addr.As16())
+}
+
 // readPKeys returns a port's P_Key table by index, unused entries included.
 func readPKeys(port folder) []wire.PKey {
 	var table []wire.PKey

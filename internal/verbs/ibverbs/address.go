@@ -1,0 +1,106 @@
+package ibverbs
+
+import (
+	"fmt"
+
+	"ipoibd/internal/stats"
+	"ipoibd/internal/verbs"
+	"ipoibd/internal/verbs/ibverbs/ibv"
+	"ipoibd/internal/verbs/slab"
+	"ipoibd/internal/wire"
+)
+
+// address is a UD destination. Its handle lives until its last send completes.
+type address struct {
+	e        *endpoint
+	path     verbs.Path
+	qpn      wire.QPN
+	handle   ibv.AH
+	gidIndex int // that the handle was made with
+	share    slab.Share
+	inFlight int
+	closed   bool
+}
+
+func (e *endpoint) NewAddress(path verbs.Path, qpn wire.QPN) (verbs.Address, error) {
+	if e.dead != nil {
+		return nil, e.dead
+	}
+	if _, err := mtuCode(path.MTU); err != nil {
+		return nil, err
+	}
+	a := &address{e: e, path: path, qpn: qpn}
+	if err := a.renew(); err != nil {
+		return nil, fmt.Errorf("%s cannot reach %s: %w", e.port, path.DGID, err)
+	}
+	e.addresses[a] = struct{}{}
+	return a, nil
+}
+
+// renew makes the handle, in place of any that there was.
+func (a *address) renew() (err error) {
+	_ = a.handle.Destroy()
+	a.gidIndex = a.e.port.gid.Index
+	a.handle, err = a.e.device.NewAH(a.e.port.addressAttr(a.path))
+	return err
+}
+
+func (a *address) Send(head, body []byte) bool { return a.send(head, body, false) }
+
+func (a *address) SendControl(message []byte) bool { return a.send(message, nil, true) }
+
+func (a *address) send(head, body []byte, control bool) bool {
+	e := a.e
+	usable := e.dead == nil && e.ud.bound && !a.closed
+	// A RoCE address that is removed and added again gets another index.
+	if usable && a.gidIndex != e.port.gid.Index {
+		if a.inFlight > 0 {
+			return e.refuse()
+		}
+		_ = a.renew()
+	}
+	// Hardware would stop the whole queue pair for one oversized datagram.
+	if !usable || a.handle == 0 || len(head)+len(body) > min(a.path.MTU, mtuBytes(e.port.attr.ActiveMTU)) {
+		e.stats.Drop(stats.DropSendFailed)
+		return true
+	}
+	var m slab.Message
+	var ok bool
+	if control {
+		m, ok = e.pool.PutControl(head)
+	} else {
+		m, ok = e.pool.Put(&a.share, head, body)
+	}
+	if !ok {
+		return e.refuse()
+	}
+	a.inFlight++
+	e.enqueue(&e.ud.sendQueue, m, a)
+	return true
+}
+
+func (a *address) Pending() int {
+	if a.e.dead != nil {
+		return 0
+	}
+	return a.e.pending(a.inFlight)
+}
+
+func (a *address) completed() {
+	if a.inFlight--; a.closed {
+		a.Close()
+	}
+}
+
+func (a *address) Close() {
+	if a.closed = true; a.inFlight == 0 {
+		_ = a.destroy()
+	}
+}
+
+func (a *address) destroy() error {
+	handle := a.handle
+	a.handle = 0
+	delete(a.e.addresses, a)
+	return handle.Destroy()
+}

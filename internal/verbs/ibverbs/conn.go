@@ -1,0 +1,272 @@
+package ibverbs
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"ipoibd/internal/stats"
+	"ipoibd/internal/verbs"
+	"ipoibd/internal/verbs/ibverbs/ibv"
+	"ipoibd/internal/verbs/slab"
+	"ipoibd/internal/when"
+	"ipoibd/internal/wire"
+)
+
+const (
+	// A sender that finds no buffer waits as long as we tell it to. Where it
+	// retries without end, that is 0.64 ms. Otherwise its few tries must outlast
+	// a spell in which this process is not scheduled, and it is 41 ms.
+	shortRNRTimer  = 12
+	longRNRTimer   = 24
+	endlessRetries = 7
+
+	// drainLimit ends the wait for a queue pair to finish flushing. Hardware
+	// takes microseconds, but Soft-RoCE never reports its last receive.
+	drainLimit = 500 * time.Millisecond
+
+	psnMask = 1<<24 - 1
+)
+
+// conn is an RC queue pair. It is torn down as ibv_destroy_qp's users must: into
+// the error state, a wait until it has flushed its requests and has let go of
+// the shared receive queue, a pass over the completions, and only then away.
+// Otherwise a provider would discard completions, and their buffers with them.
+type conn struct {
+	e *endpoint
+	sendQueue
+	number   wire.QPN
+	share    slab.Share
+	ring     *ring // nil with a shared receive queue, and on the sending side
+	received uint64
+	dial     *dial // nil unless the kernel makes the handshake
+
+	connected, sends bool
+	closed           bool
+	lastReceive      bool      // it takes no more from the shared receive queue
+	giveUp           time.Time // set by the first Poll after Close
+	drained          uint64    // the receive queue's mark once it has flushed
+}
+
+func (e *endpoint) NewConn() (verbs.Conn, error) {
+	c, err := e.newConn()
+	if err != nil {
+		return nil, err
+	}
+	return c, nil
+}
+
+func (e *endpoint) newConn() (*conn, error) {
+	if e.dead != nil {
+		return nil, e.dead
+	}
+	if !e.ud.bound {
+		return nil, errors.New("the endpoint is in no partition")
+	}
+	qp, err := e.device.NewQP(ibv.QPInitAttr{
+		Type:       ibv.TypeRC,
+		SendCQ:     e.sendCQ.handle,
+		RecvCQ:     e.recvCQ.handle,
+		SRQ:        e.srq,
+		MaxSendWR:  uint32(e.sizes.connSends),
+		MaxRecvWR:  uint32(e.sizes.connReceives),
+		MaxSendSGE: 2,
+		MaxRecvSGE: uint32(min(e.sizes.connReceives, 1)),
+	})
+	if err == nil {
+		attr := ibv.QPAttr{State: ibv.StateInit, PKeyIndex: e.ud.pkeyIndex, Port: uint8(e.port.number)}
+		err = qp.Modify(attr, ibv.SetPKeyIndex|ibv.SetPort|ibv.SetAccess)
+	}
+	if err != nil {
+		_ = qp.Destroy()
+		return nil, fmt.Errorf("%s cannot make another queue pair: %w", e.port, err)
+	}
+	c := &conn{e: e, number: wire.QPN(qp.Number())}
+	c.qp, c.conn = qp, c
+	e.conns[uint32(c.number)] = c
+	return c, nil
+}
+
+func (c *conn) QPN() wire.QPN { return c.number }
+
+func (c *conn) Received() uint64 { return c.received }
+
+func (c *conn) Connect(p verbs.ConnParams) error {
+	e := c.e
+	if e.dead != nil {
+		return e.dead
+	}
+	if c.connected || c.broken {
+		return errors.New("the queue pair has been used")
+	}
+	mtu, err := mtuCode(p.Path.MTU)
+	if err != nil {
+		return err
+	}
+	if limit := mtuBytes(e.port.attr.ActiveMTU); p.Path.MTU > limit {
+		return fmt.Errorf("the path's MTU is %d, but that of %s only %d", p.Path.MTU, e.port, limit)
+	}
+	if e.srq == 0 && !p.Sends && c.ring == nil {
+		if err := c.openRing(); err != nil {
+			return err
+		}
+	}
+	attr := ibv.QPAttr{
+		State:       ibv.StateRTR,
+		Address:     e.port.addressAttr(p.Path),
+		PathMTU:     mtu,
+		RemoteQPN:   uint32(p.RemoteQPN),
+		RecvPSN:     p.RecvPSN & psnMask,
+		SendPSN:     p.SendPSN & psnMask,
+		MinRNRTimer: longRNRTimer,
+		Timeout:     min(p.AckTimeout, 31),
+		Retries:     min(p.Retries, 7),
+		RNRRetries:  min(p.RNRRetries, endlessRetries),
+	}
+	if attr.RNRRetries == endlessRetries {
+		attr.MinRNRTimer = shortRNRTimer
+	}
+	err = c.qp.Modify(attr, ibv.SetAddress|ibv.SetPathMTU|ibv.SetRemoteQPN|ibv.SetRecvPSN|ibv.SetMaxPeerReads|ibv.SetMinRNRTimer)
+	if err == nil {
+		c.connected = true
+		attr.State = ibv.StateRTS
+		err = c.qp.Modify(attr, ibv.SetSendPSN|ibv.SetTimeout|ibv.SetRetries|ibv.SetRNRRetries|ibv.SetMaxReads)
+	}
+	if err != nil {
+		return fmt.Errorf("%s cannot connect to %s: %w", e.port, p.Path.DGID, err)
+	}
+	c.sends = p.Sends
+	return nil
+}
+
+func (c *conn) openRing() (err error) {
+	e := c.e
+	if e.rings == e.sizes.connRings {
+		return fmt.Errorf("%s has no shared receive queue, and so accepts only %d connections", e.port, e.rings)
+	}
+	if c.ring, err = e.newRing(e.sizes.connReceives, connRecvLen); err != nil {
+		return explainLocked(err, e.sizes.locked(e.rings+1))
+	}
+	e.rings++
+	c.ring.qp = c.qp
+	return e.start(c.ring)
+}
+
+func (c *conn) Send(head, body []byte) bool {
+	e := c.e
+	if !c.sends || c.broken || e.dead != nil {
+		return false
+	}
+	if len(head)+len(body) > wire.MaxMessage {
+		e.stats.Drop(stats.DropSendFailed)
+		return true
+	}
+	if c.length == e.sizes.connSends {
+		return e.refuse()
+	}
+	m, ok := e.pool.Put(&c.share, head, body)
+	if !ok {
+		return e.refuse()
+	}
+	e.enqueue(&c.sendQueue, m, nil)
+	return true
+}
+
+func (c *conn) Pending() int {
+	if c.broken || c.e.dead != nil {
+		return 0
+	}
+	return c.e.pending(c.length)
+}
+
+func (c *conn) fail(cause error) {
+	c.end(verbs.Event{Kind: verbs.EventConnFailed, Err: cause})
+}
+
+// end stops the connection and says why, unless it has stopped already.
+func (c *conn) end(event verbs.Event) {
+	if !c.broken {
+		event.Conn = c
+		c.e.events = append(c.e.events, event)
+		c.stop()
+	}
+}
+
+// stop counts the pending messages as lost. Their memory stays taken until the
+// adapter has flushed them.
+func (c *conn) stop() {
+	c.broken = true
+	if c.ring != nil {
+		c.ring.stopped = true
+	}
+	for range c.length {
+		c.e.stats.Drop(stats.DropConnectionLost)
+	}
+	c.e.releaseUnposted(&c.sendQueue)
+	// If this fails the device is gone, and drainLimit ends the wait.
+	_ = c.qp.Modify(ibv.QPAttr{State: ibv.StateError}, 0)
+}
+
+func (c *conn) Close() {
+	if c.closed {
+		return
+	}
+	c.closed = true
+	c.hangUp()
+	if !c.broken {
+		c.stop()
+	}
+	// One that never could receive has nothing to drain.
+	if !c.connected && c.ring == nil {
+		_ = c.destroy()
+		return
+	}
+	c.e.closing = append(c.e.closing, c)
+}
+
+// flushed reports whether the adapter has finished with the queue pair.
+func (c *conn) flushed() bool {
+	return c.length == 0 && (c.e.srq == 0 || c.lastReceive) && (c.ring == nil || c.ring.posted == 0)
+}
+
+func (c *conn) closingDeadline() time.Time {
+	if c.giveUp.IsZero() || c.drained != 0 || c.flushed() {
+		return overdue
+	}
+	return c.giveUp
+}
+
+// destroyDrained takes each closed connection a step further.
+func (e *endpoint) destroyDrained() {
+	e.closing = slices.DeleteFunc(e.closing, func(c *conn) bool {
+		if c.giveUp.IsZero() {
+			c.giveUp = e.now.Add(drainLimit)
+		}
+		if c.drained == 0 && (c.flushed() || when.Due(c.giveUp, e.now)) {
+			c.drained = e.recvCQ.mark()
+		}
+		if c.drained == 0 || !e.recvCQ.passed(c.drained) {
+			return false
+		}
+		if err := c.destroy(); err != nil {
+			e.die(err)
+		}
+		return true
+	})
+}
+
+func (c *conn) destroy() error {
+	e := c.e
+	err := c.qp.Destroy()
+	c.qp, c.broken = 0, true
+	for c.first != nil {
+		e.retire(&c.sendQueue)
+	}
+	if c.ring != nil {
+		e.rings--
+		err = errors.Join(err, c.ring.free())
+	}
+	delete(e.conns, uint32(c.number))
+	return err
+}

@@ -1,0 +1,221 @@
+package ibverbs
+
+import (
+	"errors"
+	"fmt"
+	"time"
+
+	"ipoibd/internal/stats"
+	"ipoibd/internal/verbs"
+	"ipoibd/internal/verbs/ibverbs/ibv"
+	"ipoibd/internal/verbs/ibverbs/ucma"
+	"ipoibd/internal/verbs/ibverbs/umad"
+	"ipoibd/internal/when"
+)
+
+// batchLen is the most requests or completions that one library call carries.
+const batchLen = 64
+
+// overdue is a deadline that has always passed.
+var overdue = time.Unix(1, 0)
+
+type endpoint struct {
+	port   *port
+	device *ibv.Device
+	stats  *stats.Set
+	sizes  sizes
+	now    time.Time // of the latest Poll or Flush
+	dead   error     // why nothing works any more
+
+	channel        ibv.Channel
+	sendCQ, recvCQ completionQueue
+	sending
+	receiving
+
+	ud        datagramQP
+	addresses map[*address]struct{}
+	groups    map[groupKey]*group
+	conns     map[uint32]*conn // by number, until destroyed
+	closing   []*conn
+
+	umad   *umad.File
+	agents map[umad.Agent]*agent
+	ucma   *ucma.File
+	dialed map[ucma.ID]*conn
+
+	// files only grows, so a bit of Poll's mask keeps its meaning.
+	files   []int
+	readers []func()
+	events  []verbs.Event // for the next batch
+	batch   verbs.Batch
+}
+
+var _ verbs.Dialer = (*endpoint)(nil)
+
+func (p *port) Open(c verbs.Config) (verbs.Endpoint, error) {
+	if p.device == nil {
+		return nil, errClosed
+	}
+	if p.endpoint != nil {
+		return nil, fmt.Errorf("%s has an endpoint already", p)
+	}
+	sizes, err := fit(c, p.limits)
+	if err != nil {
+		return nil, fmt.Errorf("cannot use %s: %w", p, err)
+	}
+	e := &endpoint{
+		port:      p,
+		device:    p.device,
+		stats:     c.Stats,
+		sizes:     sizes,
+		addresses: map[*address]struct{}{},
+		groups:    map[groupKey]*group{},
+		conns:     map[uint32]*conn{},
+		agents:    map[umad.Agent]*agent{},
+		dialed:    map[ucma.ID]*conn{},
+	}
+	if e.stats == nil {
+		e.stats = new(stats.Set)
+	}
+	var spread uint32
+	if c.Rand != nil {
+		spread = c.Rand.Uint32()
+	}
+	p.endpoint = e
+	if err := e.open(spread); err != nil {
+		_ = e.Close()
+		return nil, fmt.Errorf("cannot use %s: %w", p, explainLocked(err, sizes.locked(0)))
+	}
+	return e, nil
+}
+
+func (e *endpoint) open(spread uint32) (err error) {
+	if e.channel, err = e.device.NewChannel(); err != nil {
+		return err
+	}
+	e.watch(e.channel.Fd(), e.readChannel)
+	e.watch(e.device.EventFd(), e.readDeviceEvents)
+	if e.sendCQ, err = e.newCQ(e.sizes.sendCQ, spread); err != nil {
+		return err
+	}
+	if e.recvCQ, err = e.newCQ(e.sizes.recvCQ, spread); err != nil {
+		return err
+	}
+	if err := e.openSending(); err != nil {
+		return err
+	}
+	if err := e.openReceiving(); err != nil {
+		return err
+	}
+	return e.openDatagramQP()
+}
+
+func (e *endpoint) watch(fd int, read func()) {
+	e.files = append(e.files, fd)
+	e.readers = append(e.readers, read)
+}
+
+func (e *endpoint) Files() []int {
+	if e.dead != nil {
+		return nil
+	}
+	return e.files
+}
+
+func (e *endpoint) QueuePairs() int {
+	if e.ud.qp == 0 {
+		return 0
+	}
+	return 1 + len(e.conns)
+}
+
+func (e *endpoint) Deadline() time.Time {
+	switch {
+	case len(e.events) > 0:
+		return overdue
+	case e.dead != nil:
+		return time.Time{}
+	case !e.recvCQ.armed || len(e.spent) > 0 || e.ud.broken:
+		return overdue
+	}
+	deadline := e.sendDeadline()
+	for _, c := range e.closing {
+		deadline = when.Earliest(deadline, c.closingDeadline())
+	}
+	return deadline
+}
+
+func (e *endpoint) Poll(ready uint, now time.Time) *verbs.Batch {
+	e.now = now
+	e.batch = verbs.Batch{Packets: e.batch.Packets[:0], MADs: e.batch.MADs[:0], Events: e.batch.Events[:0]}
+	for i, read := range e.readers {
+		if ready&(1<<i) != 0 && e.dead == nil {
+			read()
+		}
+	}
+	if e.dead == nil {
+		e.completeSends()
+		// The last batch is no longer lent, and the next not yet: only here may
+		// buffers be posted again, or unmapped.
+		e.destroyDrained()
+		e.recoverDatagramQP()
+		e.refill()
+		e.receive()
+	}
+	for _, event := range e.events {
+		if c, ok := event.Conn.(*conn); !ok || !c.closed {
+			e.batch.Events = append(e.batch.Events, event)
+		}
+	}
+	clear(e.events)
+	e.events = e.events[:0]
+	return &e.batch
+}
+
+// die gives the adapter up. Only closing works afterwards.
+func (e *endpoint) die(cause error) {
+	if e.dead == nil {
+		e.dead = fmt.Errorf("%s has failed: %w", e.port, cause)
+		e.events = append(e.events, verbs.Event{Kind: verbs.EventFatal, Err: e.dead})
+	}
+}
+
+// Close frees each object before those that it refers to. It does not drain the
+// connections, since the queues that they share go too.
+func (e *endpoint) Close() error {
+	if e.port.endpoint != e {
+		return nil
+	}
+	e.awaitDatagrams()
+	e.port.endpoint, e.dead, e.events = nil, errClosed, nil
+	var errs []error
+	if e.ucma != nil {
+		errs = append(errs, e.ucma.Close())
+	}
+	if e.umad != nil {
+		errs = append(errs, e.umad.Close())
+	}
+	e.ucma, e.umad = nil, nil
+	for _, c := range e.conns {
+		c.closed = true
+		errs = append(errs, c.destroy())
+	}
+	errs = append(errs, e.closeDatagramQP(), e.srq.Destroy(), e.shared.free(), e.sendMR.Destroy())
+	if e.pool != nil {
+		errs = append(errs, e.pool.Close())
+	}
+	errs = append(errs, e.sendCQ.destroy(), e.recvCQ.destroy(), e.channel.Destroy())
+	return errors.Join(errs...)
+}
+
+// awaitDatagrams gives farewells, such as a DREQ, a moment to leave the port.
+func (e *endpoint) awaitDatagrams() {
+	e.Flush(e.now)
+	for tries := 100; tries > 0 && e.dead == nil && e.ud.length > 0 && !e.ud.broken; tries-- {
+		time.Sleep(time.Millisecond)
+		e.reapSends()
+	}
+}
+
+// Buffer keeps working when the adapter has failed, though not after Close.
+func (e *endpoint) Buffer() []byte { return e.pool.Buffer() }

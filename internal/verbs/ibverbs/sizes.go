@@ -1,0 +1,85 @@
+package ibverbs
+
+import (
+	"cmp"
+	"errors"
+
+	"ipoibd/internal/verbs"
+	"ipoibd/internal/verbs/ibverbs/ibv"
+	"ipoibd/internal/verbs/slab"
+)
+
+// All queue memory is pinned. The defaults come to 20 MiB.
+const (
+	defaultSendQueue = 64
+	defaultRecvQueue = 128
+	// datagramsPerMessage is how many datagrams a queue holds for each
+	// full-size message.
+	datagramsPerMessage = 8
+	minDatagramReceives = 64
+	reserveSlots        = 8
+	controlSlots        = 64
+	// connSends is one short of a power of two, to which providers round up
+	// after adding a spare entry.
+	connSends = 127
+
+	// Without a shared receive queue, each accepted connection has a ring.
+	maxConnRings = 128
+	connReceives = 8
+
+	grhLen          = 40
+	datagramRecvLen = 4096 + 64
+	connRecvLen     = 64 << 10
+
+	// queueOverhead allows for what a provider pins for the queues themselves.
+	queueOverhead = 2 << 20
+)
+
+// sizes are an endpoint's queue lengths, fitted to a device. A completion queue
+// has room for every request that can be outstanding, so it cannot overrun.
+type sizes struct {
+	slots            slab.Config
+	sends            int // on all queue pairs together
+	connSends        int
+	sendCQ, recvCQ   int
+	datagramReceives int
+	sharedReceives   int // 0 without a shared receive queue
+	connReceives     int // 0 with one
+	connRings        int
+}
+
+func fit(c verbs.Config, limits ibv.DeviceAttr) (sizes, error) {
+	maxWR, maxCQE := int(limits.MaxQPWR), int(limits.MaxCQE)
+	if limits.MaxSGE < 2 || maxWR < 128 || maxCQE < 256 {
+		return sizes{}, errors.New("the device's queues are too small for IPoIB")
+	}
+	if c.SendQueue < 0 || c.RecvQueue < 0 {
+		return sizes{}, errors.New("a queue length cannot be negative")
+	}
+	// Resetting the UD queue pair may leave its old completions behind, so its
+	// requests count twice.
+	var s sizes
+	room := min(maxWR, maxCQE/2) - reserveSlots - controlSlots
+	large := min(cmp.Or(c.SendQueue, defaultSendQueue), room/datagramsPerMessage)
+	s.slots = slab.Config{Large: large, Small: large * datagramsPerMessage, Reserve: reserveSlots, Control: controlSlots}
+	s.sends = s.slots.Small + reserveSlots + controlSlots
+	s.connSends = min(max(connSends, large/2), maxWR)
+	s.sendCQ = 2 * s.sends
+
+	receives := min(cmp.Or(c.RecvQueue, defaultRecvQueue), maxCQE/2)
+	s.datagramReceives = min(max(receives*datagramsPerMessage, minDatagramReceives), maxWR, maxCQE/4)
+	if limits.MaxSRQ > 0 && limits.MaxSRQWR > 0 {
+		s.sharedReceives = min(receives, int(limits.MaxSRQWR))
+	} else {
+		s.connReceives = min(receives, connReceives)
+		s.connRings = min(maxConnRings, maxCQE/2/s.connReceives)
+	}
+	s.recvCQ = 2*s.datagramReceives + s.sharedReceives + s.connRings*s.connReceives
+	return s, nil
+}
+
+// locked returns how much memory is pinned with so many connections' rings.
+func (s sizes) locked(rings int) int {
+	return (s.slots.Large+s.slots.Reserve+1)*slab.LargeLen + s.sends*slab.SmallLen +
+		s.datagramReceives*datagramRecvLen + (s.sharedReceives+rings*s.connReceives)*connRecvLen + queueOverhead
+}
