@@ -138,14 +138,14 @@ func appendGlobal(b []byte, from, to wire.GID, next byte, length int) []byte {
 	return append(append(append(b, next, hopLimit), from[:]...), to[:]...)
 }
 
-// invariantGlobal is what the ICRC covers up to the end of such a header, and
-// of whatever follows it in the argument.
+// invariantGlobal is what the ICRC covers up to the end of such a header.
 func invariantGlobal(header []byte) []byte {
 	b := afterMaskedLRH(header)
 	ones(b[lrhLen:], 1, 2, 3, 7)[0] |= 0x0f
 	return b
 }
 
+// afterMaskedLRH copies a network header behind the ones that stand for the LRH.
 func afterMaskedLRH(header []byte) []byte {
 	return append(be.AppendUint64(nil, 1<<64-1), header...)
 }

@@ -33,7 +33,7 @@ func erfRecord(m Message, packet []byte) []byte {
 
 	b = be.AppendUint16(append(b, 0, next), uint16(m.To.LID))
 	b = be.AppendUint16(be.AppendUint16(b, uint16(length/4)), uint16(m.From.LID))
-	invariant := append([]byte{0xf0}, b[erfLen+1:]...) // all but the virtual lane
+	invariant := invariantLocal(b[erfLen:])
 	if global {
 		b = appendGlobal(b, m.From.GID, m.To.GID, grhNextBTH, len(packet)+icrcLen)
 		invariant = invariantGlobal(b[erfLen+lrhLen:])
@@ -41,6 +41,9 @@ func erfRecord(m Message, packet []byte) []byte {
 	b = le.AppendUint32(append(b, packet...), icrc(invariant, packet))
 	return le.AppendUint16(b, vcrc(b[erfLen:]))
 }
+
+// invariantLocal is what the ICRC covers of an LRH: all but the virtual lane.
+func invariantLocal(lrh []byte) []byte { return append([]byte{lrh[0] | 0xf0}, lrh[1:]...) }
 
 var vcrcTable = func() (table [256]uint16) {
 	const polynomial = 0xd008 // 0x100b, reflected

@@ -1,0 +1,156 @@
+package capture
+
+import (
+	"bytes"
+	"errors"
+	"io"
+	"net/netip"
+	"testing"
+	"time"
+
+	"ipoibd/internal/pcaptest"
+	"ipoibd/internal/wire"
+)
+
+var noon = time.Date(2026, 1, 2, 12, 0, 0, 250_000_000, time.UTC)
+
+func gid(text string) wire.GID { return netip.MustParseAddr(text).As16() }
+
+// labMessages turns Linux's traffic back into the messages that it carried. Each
+// comes with the original of its first frame.
+func labMessages(file pcaptest.File) (messages []Message, firsts []int) {
+	for i, f := range file.Frames {
+		switch {
+		case f.Payload == nil || f.DstQPN == 0:
+		case f.Opcode == pcaptest.SendMiddle || f.Opcode == pcaptest.SendLast:
+			last := &messages[len(messages)-1]
+			last.Payload = append(last.Payload, f.Payload...)
+		default:
+			firsts = append(firsts, i)
+			messages = append(messages, Message{
+				Time: noon, From: End{f.SrcGID, f.SrcLID, f.SrcQPN}, To: End{f.DstGID, f.DstLID, f.DstQPN},
+				PKey: f.PKey, QKey: f.QKey, Connected: f.Opcode != pcaptest.UDSendOnly, Payload: bytes.Clone(f.Payload),
+			})
+		}
+	}
+	return messages, firsts
+}
+
+// record writes a capture, and says at which frame each message starts.
+func record(t *testing.T, infiniBand bool, messages []Message) (pcaptest.File, []int) {
+	var file bytes.Buffer
+	w, err := NewWriter(&file, infiniBand)
+	if err != nil {
+		t.Fatal(err)
+	}
+	framer, frames := NewFramer(infiniBand), 0
+	var firsts []int
+	for _, m := range messages {
+		firsts = append(firsts, frames)
+		framer.Frames(m, func(frame []byte) {
+			if frames++; w.Write(m.Time, frame) != nil {
+				t.Fatal("cannot write")
+			}
+		})
+	}
+	return pcaptest.Read(t, "ours", file.Bytes()), firsts
+}
+
+func TestTsharkDecodesOurFramesAsItDoesTheWire(t *testing.T) {
+	content := []string{"infiniband.bth.opcode", "infiniband.bth.destqp", "infiniband.deth.srcqp", "infiniband.mad.attributeid",
+		"arp.opcode", "icmp.type", "icmpv6.type", "_ws.expert.message"}
+	var messages []Message
+	var want []map[string]string
+	for _, name := range []string{"arp.pcap", "nd.pcap", "connect.pcap"} {
+		file := pcaptest.Own(t, name)
+		decoded := file.Tshark(t, content...)
+		more, firsts := labMessages(file)
+		messages = append(messages, more...)
+		for _, i := range firsts {
+			want = append(want, decoded[i])
+		}
+	}
+
+	for _, link := range []struct{ name, from, to string }{
+		{name: "InfiniBand"}, {"RoCE on IPv4", "::ffff:192.0.2.1", "::ffff:192.0.2.2"}, {"RoCE on IPv6", "2001:db8::1", "2001:db8::2"},
+	} {
+		t.Run(link.name, func(t *testing.T) {
+			var sent []Message
+			for _, m := range messages {
+				if link.from != "" && !m.Connected { // the source of RC traffic is not known
+					m.From.GID = gid(link.from)
+				}
+				if link.to != "" && !m.To.GID.IsMulticast() {
+					m.To.GID = gid(link.to)
+				}
+				sent = append(sent, m)
+			}
+			file, firsts := record(t, link.from == "", sent)
+			got := file.Tshark(t, append([]string{"_ws.malformed", "frame.time_epoch"}, content...)...)
+			for i, frame := range got {
+				if frame["_ws.malformed"] != "" {
+					t.Errorf("frame %d: %v", i+1, frame)
+				}
+				if frame["frame.time_epoch"] != "1767355200.250000000" {
+					t.Errorf("frame %d is dated %s", i+1, frame["frame.time_epoch"])
+				}
+			}
+			for i, first := range firsts {
+				for _, field := range content {
+					if got[first][field] != want[i][field] {
+						t.Errorf("frame %d: %s is %q, but %q on the wire", first+1, field, got[first][field], want[i][field])
+					}
+				}
+			}
+		})
+	}
+}
+
+func TestMessagesOfAnySizeComeBackWhole(t *testing.T) {
+	for _, infiniBand := range []bool{true, false} {
+		for _, size := range []int{0, 1, 4095, 4096, 4097, 8192, wire.MaxMessage} {
+			payload := bytes.Repeat([]byte{1, 2, 3, 4, 5, 6, 7}, size)[:size]
+			file, _ := record(t, infiniBand, []Message{{Time: noon, Connected: true, Payload: payload}})
+			got, _ := labMessages(file)
+			if len(got) != 1 || !bytes.Equal(got[0].Payload, payload) {
+				t.Errorf("InfiniBand %t: %d bytes came back as %d messages", infiniBand, size, len(got))
+			}
+			if last := file.Frames[len(file.Frames)-1].Opcode; last != pcaptest.SendLast && last != pcaptest.SendOnly {
+				t.Errorf("InfiniBand %t: %d bytes end with opcode %#x", infiniBand, size, last)
+			}
+		}
+	}
+}
+
+// The lab's captures have no CRCs, so this needs captures from hardware.
+func TestCRCsMatchHardware(t *testing.T) {
+	checked := 0
+	for _, file := range pcaptest.All(t) {
+		for _, f := range file.Frames {
+			end := len(f.Raw) - vcrcLen
+			if f.Link != pcaptest.LinkERF || le.Uint32(f.Raw[end-icrcLen:]) == 0 {
+				continue
+			}
+			checked++
+			lrh, packet := f.Raw[:lrhLen], f.Raw[lrhLen:end-icrcLen]
+			invariant := invariantLocal(lrh)
+			if lrh[1]&3 == lrhNextGRH {
+				invariant, packet = invariantGlobal(packet[:grhLen]), packet[grhLen:]
+			}
+			if icrc(invariant, packet) != le.Uint32(f.Raw[end-icrcLen:]) || vcrc(f.Raw[:end]) != le.Uint16(f.Raw[end:]) {
+				t.Errorf("%s, frame %d: a CRC differs", file.Name, f.Number)
+			}
+		}
+	}
+	if t.Logf("checked %d frames", checked); checked == 0 {
+		t.Skip("$IPOIBD_CAPTURES holds no capture from InfiniBand hardware")
+	}
+}
+
+func TestWriterReportsFailure(t *testing.T) {
+	r, w := io.Pipe()
+	r.Close()
+	if _, err := NewWriter(w, true); !errors.Is(err, io.ErrClosedPipe) {
+		t.Errorf("got %v", err)
+	}
+}
