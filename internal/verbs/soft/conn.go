@@ -1,0 +1,105 @@
+package soft
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+
+	"ipoibd/internal/verbs"
+	"ipoibd/internal/wire"
+)
+
+type connState uint8
+
+const (
+	fresh connState = iota
+	connected
+	failed
+	closed
+)
+
+// conn implements verbs.Conn. Its two directions are independent: the
+// requester sends and takes replies, the responder receives and replies.
+type conn struct {
+	e       *endpoint
+	state   connState
+	touched bool // it is on the endpoint's list for Flush
+	pkey    wire.PKey
+	qpn     wire.QPN
+
+	remote    netip.Addr
+	remoteQPN wire.QPN
+	mtu       int
+
+	requester
+	responder
+}
+
+func (e *endpoint) NewConn() (verbs.Conn, error) {
+	if e.closed {
+		return nil, errClosed
+	}
+	if e.pkey == 0 {
+		return nil, errors.New("the endpoint is in no partition yet")
+	}
+	c := &conn{e: e, pkey: e.pkey, qpn: e.freeQPN()}
+	e.conns[c.qpn] = c
+	return c, nil
+}
+
+func (c *conn) QPN() wire.QPN { return c.qpn }
+
+// Connect ignores Retries and AckTimeout. They suit a fabric that loses nothing
+// and an adapter that is never descheduled, and Linux's IPoIB asks for no retries.
+func (c *conn) Connect(p verbs.ConnParams) error {
+	if c.state != fresh {
+		return errors.New("the queue pair has been used already")
+	}
+	remote := p.Path.DGID.Addr()
+	if err := errors.Join(c.e.port.checkHost(remote), checkMTU(p.Path.MTU)); err != nil {
+		return err
+	}
+	if p.RemoteQPN <= wire.ManagementQPN || p.RemoteQPN >= wire.MulticastQPN {
+		return fmt.Errorf("%v is not the number of an RC queue pair", p.RemoteQPN)
+	}
+	c.state, c.remote, c.remoteQPN, c.mtu = connected, remote, p.RemoteQPN, p.Path.MTU
+	c.requester.init(p)
+	c.expected = p.RecvPSN
+	return nil
+}
+
+func (c *conn) touch() {
+	if !c.touched {
+		c.touched = true
+		c.e.touched = append(c.e.touched, c)
+	}
+}
+
+// awaitsRoom reports whether only a full outbox keeps something from leaving.
+func (c *conn) awaitsRoom() bool { return c.maySend() || c.reply != noReply }
+
+func (c *conn) fail(cause error) {
+	c.end(failed)
+	c.e.report(verbs.Event{Kind: verbs.EventConnFailed, Conn: c, Err: cause})
+}
+
+func (c *conn) Close() {
+	if c.state != closed {
+		c.end(closed)
+		delete(c.e.conns, c.qpn)
+		c.e.lastConn = nil
+	}
+}
+
+// end frees all that the connection holds. A reply that is owed still leaves,
+// so that the peer does not count delivered messages as lost.
+func (c *conn) end(state connState) {
+	c.sendReply()
+	c.state, c.reply = state, noReply
+	c.dropQueue()
+	c.e.timers.Stop(&c.timer)
+	if c.partial != nil {
+		c.e.buffers.release(c.partial)
+		c.partial = nil
+	}
+}

@@ -1,0 +1,144 @@
+package soft
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+
+	"ipoibd/internal/stats"
+	"ipoibd/internal/verbs"
+	"ipoibd/internal/verbs/soft/roce"
+	"ipoibd/internal/wire"
+)
+
+func (e *endpoint) Bind(pkey wire.PKey, qkey uint32) error {
+	if !pkey.IsValid() {
+		return fmt.Errorf("P_Key %v names no partition; use one from 0x8001 to 0xffff", pkey)
+	}
+	e.pkey, e.qkey = pkey, qkey
+	return nil
+}
+
+func (e *endpoint) Attach(group verbs.Path) error {
+	addr := group.DGID.Addr()
+	if e.closed {
+		return errClosed
+	}
+	if !addr.IsMulticast() {
+		return fmt.Errorf("%s is not a multicast group", addr)
+	}
+	if err := e.port.checkFamily(addr); err != nil {
+		return err
+	}
+	if e.groups[addr]++; e.groups[addr] == 1 {
+		e.link.Join(addr)
+	}
+	return nil
+}
+
+func (e *endpoint) Detach(group verbs.Path) {
+	switch addr := group.DGID.Addr(); e.groups[addr] {
+	case 0:
+	case 1:
+		delete(e.groups, addr)
+		e.link.Leave(addr)
+	default:
+		e.groups[addr]--
+	}
+}
+
+// address implements verbs.Address. A datagram is finished at once, in the
+// outbox, so it needs no send memory.
+type address struct {
+	e   *endpoint
+	to  netip.Addr
+	qpn wire.QPN
+	mtu int
+
+	pending int    // messages in the outbox,
+	emptied uint64 // as long as this equals the outbox's count
+}
+
+func (e *endpoint) NewAddress(path verbs.Path, qpn wire.QPN) (verbs.Address, error) {
+	to := path.DGID.Addr()
+	check := e.port.checkHost
+	if to.IsMulticast() {
+		check = e.port.checkFamily
+	}
+	if err := errors.Join(check(to), checkMTU(path.MTU)); err != nil {
+		return nil, err
+	}
+	if qpn > wire.MulticastQPN || to.IsMulticast() != (qpn == wire.MulticastQPN) {
+		return nil, fmt.Errorf("%s has no queue pair %v", to, qpn)
+	}
+	return &address{e: e, to: to, qpn: qpn, mtu: path.MTU}, nil
+}
+
+func checkMTU(mtu int) error {
+	if mtu < roce.MinMTU || mtu > roce.MaxMTU || mtu&(mtu-1) != 0 {
+		return fmt.Errorf("path MTU %d is not 256, 512, 1024, 2048 or 4096", mtu)
+	}
+	return nil
+}
+
+func (a *address) Send(head, body []byte) bool     { return a.send(head, body, false) }
+func (a *address) SendControl(message []byte) bool { return a.send(nil, message, true) }
+func (a *address) Close()                          {}
+
+func (a *address) Pending() int {
+	if a.emptied != a.e.out.emptied {
+		return 0
+	}
+	return a.pending
+}
+
+func (a *address) send(head, body []byte, control bool) bool {
+	e := a.e
+	if len(head)+len(body) > a.mtu || e.pkey == 0 {
+		e.counters.Drop(stats.DropSendFailed)
+		return true // it would never find room
+	}
+	psn := &e.psn
+	if a.qpn == wire.MulticastQPN {
+		psn = &e.groupPSN
+	}
+	h := roce.Header{Opcode: roce.Datagram, PKey: e.pkey, QPN: a.qpn, PSN: *psn, QKey: e.qkey, SourceQPN: e.qpn}
+	if !e.out.add(a.to, &h, head, body, control) {
+		return false
+	}
+	*psn++
+	if a.qpn == wire.MulticastQPN {
+		for _, peer := range e.port.peers {
+			if !e.out.add(peer, &h, head, body, control) {
+				e.counters.Drop(stats.DropSendQueueFull)
+			}
+		}
+	}
+	a.pending, a.emptied = a.Pending()+1, e.out.emptied
+	return true
+}
+
+func (e *endpoint) receiveDatagram(h *roce.Header, payload []byte, from, to netip.Addr) {
+	source := verbs.Source{GID: from.As16(), QPN: h.SourceQPN}
+	toGroup := h.QPN == wire.MulticastQPN
+	switch {
+	case h.QPN == wire.ManagementQPN:
+		e.receiveMAD(h, payload, source)
+	case e.pkey == 0, !toGroup && h.QPN != e.qpn, toGroup && !e.attached(to):
+		e.counters.Drop(stats.DropUnknownQP)
+	case !e.pkey.Admits(h.PKey):
+		e.counters.Drop(stats.DropWrongPKey)
+	case h.QKey != e.qkey:
+		e.counters.Drop(stats.DropWrongQKey)
+	case toGroup && e.twins.isSecond(source, h.PSN, to.IsMulticast(), e.now):
+		e.counters.Drop(stats.DropDuplicate)
+	default:
+		e.batch.Packets = append(e.batch.Packets, verbs.Packet{Data: payload, Source: source})
+	}
+}
+
+// attached reports whether a group packet with this destination is wanted. A
+// peer's copy does not name its group, so the layer above has to sort those.
+func (e *endpoint) attached(to netip.Addr) bool {
+	return e.groups[to] > 0 || !to.IsMulticast() && len(e.groups) > 0
+}

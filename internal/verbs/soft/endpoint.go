@@ -1,0 +1,219 @@
+package soft
+
+import (
+	"cmp"
+	"errors"
+	"maps"
+	"math/rand/v2"
+	"net/netip"
+	"slices"
+	"time"
+
+	"ipoibd/internal/stats"
+	"ipoibd/internal/verbs"
+	"ipoibd/internal/verbs/slab"
+	"ipoibd/internal/verbs/soft/roce"
+	"ipoibd/internal/verbs/soft/underlay"
+	"ipoibd/internal/when"
+	"ipoibd/internal/wire"
+)
+
+const (
+	defaultSendQueue = 128
+	defaultRecvQueue = 256
+	maxQueue         = 4096
+	// smallPerLarge is how many short messages may wait for each full-size one.
+	smallPerLarge = 16
+	// stalledLimit is how many connections can stall without holding up another.
+	// Its slots cost only address space until they are needed.
+	stalledLimit = 1024
+)
+
+// overdue is a deadline that has passed on any clock.
+var overdue = time.Time{}.Add(1)
+
+var errClosed = errors.New("the endpoint is closed")
+
+// endpoint implements verbs.Endpoint.
+type endpoint struct {
+	port     *Port
+	link     underlay.Link
+	counters *stats.Set
+	random   *rand.Rand
+	now      time.Time      // of the latest Poll or Flush
+	info     verbs.PortInfo // as last announced
+	gone     bool           // EventFatal has been reported
+	closed   bool
+
+	// The UD queue pair and queue pair 1.
+	qpn           wire.QPN
+	pkey          wire.PKey // 0 until Bind
+	qkey          uint32
+	psn, groupPSN uint32
+	groups        map[netip.Addr]int // attachments
+	twins         twins
+	agents        map[uint8]*agent
+
+	// The RC queue pairs.
+	conns    map[wire.QPN]*conn
+	lastConn *conn   // the latest that a packet was for
+	touched  []*conn // those with work for Flush
+	timers   when.Queue[*conn]
+	memory   *slab.Pool
+	messages []*message // by slab.ID, so that a connection needs no queue of its own
+	buffers  reassembly
+
+	out     outbox
+	backlog []underlay.Train // received, and not yet looked at
+	check   roce.ICRC
+	batch   verbs.Batch
+}
+
+func newEndpoint(p *Port, config verbs.Config) (*endpoint, error) {
+	info, err := p.Info()
+	if err != nil {
+		return nil, err
+	}
+	e := &endpoint{
+		port: p, link: p.link, counters: config.Stats, random: config.Rand, info: info,
+		groups: map[netip.Addr]int{}, agents: map[uint8]*agent{}, conns: map[wire.QPN]*conn{},
+	}
+	e.link.SetCounters(e.counters)
+	e.qpn, e.psn, e.groupPSN = e.freeQPN(), e.random.Uint32(), e.random.Uint32()
+
+	sendQueue := queueLen(config.SendQueue, defaultSendQueue)
+	if e.memory, err = slab.New(slab.Config{Large: sendQueue, Small: sendQueue * smallPerLarge, Reserve: stalledLimit}); err != nil {
+		return nil, err
+	}
+	if err := cmp.Or(e.buffers.init(queueLen(config.RecvQueue, defaultRecvQueue)), e.out.init(e.link, e.counters)); err != nil {
+		e.Close()
+		return nil, err
+	}
+	return e, nil
+}
+
+func queueLen(asked, standard int) int {
+	if asked <= 0 {
+		return standard
+	}
+	return min(asked, maxQueue)
+}
+
+// freeQPN draws a number at random, so that packets meant for an earlier
+// process on this address find no queue pair.
+func (e *endpoint) freeQPN() wire.QPN {
+	for {
+		qpn := wire.QPN(e.random.Uint32N(uint32(wire.MulticastQPN)))
+		if qpn > wire.ManagementQPN && qpn != e.qpn && e.conns[qpn] == nil {
+			return qpn
+		}
+	}
+}
+
+func (e *endpoint) QPN() wire.QPN   { return e.qpn }
+func (e *endpoint) Buffer() []byte  { return e.memory.Buffer() }
+func (e *endpoint) QueuePairs() int { return 1 + len(e.conns) }
+
+func (e *endpoint) Files() []int {
+	if e.gone {
+		return nil
+	}
+	return e.link.Files()
+}
+
+func (e *endpoint) Deadline() time.Time {
+	if len(e.backlog) > 0 || !e.out.blocked && (len(e.touched) > 0 || !e.out.empty()) {
+		return overdue
+	}
+	deadline := when.Earliest(e.timers.Next(), e.link.Deadline())
+	if e.out.blocked {
+		return when.Earliest(deadline, e.out.retryAt)
+	}
+	return deadline
+}
+
+func (e *endpoint) Poll(ready uint, now time.Time) *verbs.Batch {
+	e.now, e.out.now = now, now
+	clear(e.batch.Events)
+	e.batch = verbs.Batch{Packets: e.batch.Packets[:0], MADs: e.batch.MADs[:0], Events: e.batch.Events[:0]}
+	if e.closed {
+		return &e.batch
+	}
+	e.buffers.reclaim()
+	if e.out.blocked {
+		e.out.flush()
+	}
+	timersDue := when.Due(e.timers.Next(), now)
+	if len(e.backlog) == 0 && !e.gone {
+		if timersDue {
+			ready = ^uint(0) // the awaited ACK may have come since the caller looked
+		}
+		var changed bool
+		if e.backlog, changed = e.link.Receive(ready, now); changed {
+			e.followPort()
+		}
+	}
+	e.receiveBacklog()
+	for timersDue {
+		var c *conn
+		if c, timersDue = e.timers.Pop(now); timersDue {
+			c.timeOut()
+		}
+	}
+	return &e.batch
+}
+
+func (e *endpoint) followPort() {
+	info, err := e.port.Info()
+	if err != nil {
+		e.gone = true
+		e.report(verbs.Event{Kind: verbs.EventFatal, Err: err})
+		return
+	}
+	if info.State != e.info.State || info.Phys != e.info.Phys || info.MTU != e.info.MTU || info.Device != e.info.Device {
+		e.out.trainsWork = e.link.TakesTrains()
+		e.report(verbs.Event{Kind: verbs.EventPortChanged})
+	}
+	e.info = info
+}
+
+func (e *endpoint) report(event verbs.Event) { e.batch.Events = append(e.batch.Events, event) }
+
+// Flush puts acknowledgements last: one that follows data for the same host
+// joins its train as the short final packet, and crosses the kernel with it.
+func (e *endpoint) Flush(now time.Time) {
+	if e.closed {
+		return
+	}
+	e.now, e.out.now = now, now
+	for _, c := range e.touched {
+		c.transmit()
+		c.armTimer()
+	}
+	waiting := e.touched[:0]
+	for _, c := range e.touched {
+		c.sendReply()
+		if c.touched = c.awaitsRoom(); c.touched {
+			waiting = append(waiting, c)
+		}
+	}
+	clear(e.touched[len(waiting):])
+	e.touched = waiting
+	e.out.flush()
+}
+
+func (e *endpoint) Close() error {
+	if e.closed {
+		return nil
+	}
+	for _, qpn := range slices.Sorted(maps.Keys(e.conns)) {
+		e.conns[qpn].Close()
+	}
+	for group := range e.groups {
+		e.link.Leave(group)
+	}
+	clear(e.groups)
+	clear(e.agents)
+	e.closed, e.port.endpoint, e.backlog, e.touched = true, nil, nil, nil
+	return errors.Join(e.out.close(), e.buffers.close(), e.memory.Close())
+}

@@ -1,0 +1,148 @@
+package fabric
+
+import (
+	"errors"
+	"net/netip"
+	"slices"
+	"time"
+
+	"ipoibd/internal/stats"
+	"ipoibd/internal/verbs/soft/roce"
+	"ipoibd/internal/verbs/soft/underlay"
+	"ipoibd/internal/when"
+)
+
+// batchLen is the most packets that one Receive returns.
+const batchLen = 256
+
+// overdue is a time that has passed on any clock.
+var overdue = time.Time{}.Add(1)
+
+var errCannotLeave = errors.New("the link is down, or the packet exceeds its MTU")
+
+// link implements underlay.Link.
+type link struct {
+	fabric   *Fabric
+	host     *host
+	addr     netip.Addr
+	counters *stats.Set
+	groups   map[netip.Addr]bool
+	changed  bool
+
+	arrivals when.Queue[*arrival]
+	queued   int
+	batch    []underlay.Train
+}
+
+type arrival struct {
+	train underlay.Train
+	timer when.Timer[*arrival]
+}
+
+func newLink(f *Fabric, h *host, addr netip.Addr) *link {
+	return &link{fabric: f, host: h, addr: addr, counters: new(stats.Set), groups: map[netip.Addr]bool{}}
+}
+
+func (l *link) Addr() netip.Addr                { return l.addr }
+func (l *link) SetCounters(counters *stats.Set) { l.counters = counters }
+func (l *link) TakesTrains() bool               { return true }
+func (l *link) Files() []int                    { return nil }
+
+func (l *link) State() (underlay.State, error) {
+	subnet := netip.PrefixFrom(l.addr, 64)
+	if l.addr.Is4() {
+		subnet = netip.PrefixFrom(l.addr, 8)
+	}
+	return underlay.State{
+		Name: "fabric", Enabled: true, Usable: !l.host.down, MTU: l.host.mtu,
+		Subnets: []netip.Prefix{subnet.Masked()},
+	}, nil
+}
+
+// passes reports whether a UDP payload of this size can leave or reach the host.
+func (l *link) passes(size int) bool {
+	headers := 40 + 8
+	if l.addr.Is4() {
+		headers = 20 + 8
+	}
+	return !l.host.down && headers+size <= l.host.mtu
+}
+
+func (l *link) Send(trains []underlay.Train, now time.Time) (int, error) {
+	l.fabric.advance(now)
+	train := trains[0]
+	if !l.passes(train.Segment) {
+		return 0, errCannotLeave
+	}
+	p := Packet{Time: l.fabric.now, From: netip.AddrPortFrom(l.addr, roce.Port), To: train.To}
+	for ; len(train.Data) > 0; p.ID++ {
+		p.Data = train.Next()
+		l.fabric.carry(l, p)
+	}
+	return 1, nil
+}
+
+func (l *link) enqueue(p Packet) bool {
+	if limit := l.fabric.Faults.QueueLimit; limit > 0 && l.queued >= limit {
+		l.counters.Drop(stats.DropSocketFull)
+		return false
+	}
+	if p.Time.IsZero() {
+		p.Time = overdue
+	}
+	a := &arrival{train: underlay.Train{Data: p.Data, Segment: len(p.Data), From: p.From, To: p.To}}
+	l.arrivals.Set(&a.timer, a, p.Time)
+	l.queued++
+	return true
+}
+
+func (l *link) Receive(_ uint, now time.Time) (trains []underlay.Train, changed bool) {
+	l.fabric.advance(now)
+	clear(l.batch)
+	l.batch = l.batch[:0]
+	for len(l.batch) < batchLen {
+		a, ok := l.arrivals.Pop(now)
+		if !ok {
+			break
+		}
+		l.queued--
+		if a.train.To == l.addr || l.groups[a.train.To] {
+			l.batch = append(l.batch, a.train)
+		}
+	}
+	changed, l.changed = l.changed, false
+	return l.batch, changed
+}
+
+func (l *link) Deadline() time.Time {
+	if l.changed {
+		return overdue
+	}
+	return l.arrivals.Next()
+}
+
+func (l *link) Join(group netip.Addr) {
+	if !l.groups[group] {
+		l.groups[group] = true
+		l.fabric.members[group] = append(l.fabric.members[group], l)
+	}
+}
+
+func (l *link) Leave(group netip.Addr) {
+	delete(l.groups, group)
+	members := l.fabric.members
+	if members[group] = slices.DeleteFunc(members[group], func(m *link) bool { return m == l }); len(members[group]) == 0 {
+		delete(members, group)
+	}
+}
+
+func (l *link) Close() error {
+	for group := range l.groups {
+		l.Leave(group)
+	}
+	if l.host.link == l {
+		l.host.link = nil
+	}
+	l.arrivals, l.queued, l.changed = when.Queue[*arrival]{}, 0, false
+	return nil
+}

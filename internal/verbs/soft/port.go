@@ -1,0 +1,151 @@
+// Package soft is the embedded adapter: RoCEv2 over a UDP socket, behind the
+// seam of package verbs. docs/embedded-adapter.md describes it on the wire.
+package soft
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"hash/fnv"
+	"net/netip"
+	"slices"
+
+	"ipoibd/internal/verbs"
+	"ipoibd/internal/verbs/soft/roce"
+	"ipoibd/internal/verbs/soft/underlay"
+	"ipoibd/internal/wire"
+)
+
+// headerRoom is what Linux's rxe allows for headers. Using the same figure
+// gives both the same MTU on one network.
+const headerRoom = 80
+
+// Port is the embedded adapter's one port. It implements verbs.Port.
+type Port struct {
+	link     underlay.Link
+	addr     netip.Addr
+	endpoint *endpoint
+
+	peers   []netip.Addr // sorted, and without addr
+	allow   []netip.Prefix
+	subnets []netip.Prefix
+}
+
+// Open makes a port on an interface or one of its addresses, in the calling
+// thread's network namespace. With "" it takes a free address of 127/8.
+func Open(name string) (*Port, error) {
+	link, err := underlay.Open(name, underlay.Options{})
+	if err != nil {
+		return nil, err
+	}
+	return New(link), nil
+}
+
+// New makes a port that owns the given link.
+func New(link underlay.Link) *Port { return &Port{link: link, addr: link.Addr()} }
+
+// SetPeers names the hosts that get a copy of each group packet, and the
+// sources that are heard beside those and the underlay's subnets. The port's
+// own address may be among the peers, so that a cluster can share one list.
+func (p *Port) SetPeers(peers []netip.Addr, allow []netip.Prefix) error {
+	var others []netip.Addr
+	for _, peer := range peers {
+		peer = peer.WithZone("").Unmap()
+		if err := p.checkHost(peer); err != nil {
+			return fmt.Errorf("peer %w", err)
+		}
+		if peer != p.addr {
+			others = append(others, peer)
+		}
+	}
+	if slices.ContainsFunc(allow, func(prefix netip.Prefix) bool { return !prefix.IsValid() }) {
+		return errors.New("an allowed source is not a valid prefix; write it as in 192.0.2.0/24")
+	}
+	slices.SortFunc(others, netip.Addr.Compare)
+	p.peers, p.allow = slices.Compact(others), slices.Clone(allow)
+	return nil
+}
+
+func (p *Port) checkFamily(addr netip.Addr) error {
+	if addr.Is4() == p.addr.Is4() {
+		return nil
+	}
+	family := "IPv6"
+	if p.addr.Is4() {
+		family = "IPv4"
+	}
+	return fmt.Errorf("%s cannot be reached from the underlay address %s; use an %s address, or another underlay", addr, p.addr, family)
+}
+
+func (p *Port) checkHost(addr netip.Addr) error {
+	if !addr.IsGlobalUnicast() && !addr.IsLinkLocalUnicast() && !addr.IsLoopback() {
+		return fmt.Errorf("%s is not the address of one host; use the other host's underlay address", addr)
+	}
+	return p.checkFamily(addr)
+}
+
+// hears is the source filter.
+func (p *Port) hears(source netip.Addr) bool {
+	contains := func(prefix netip.Prefix) bool { return prefix.Contains(source) }
+	if slices.ContainsFunc(p.subnets, contains) || source.Is6() && source.IsLinkLocalUnicast() {
+		return true
+	}
+	_, isPeer := slices.BinarySearchFunc(p.peers, source, netip.Addr.Compare)
+	return isPeer || slices.ContainsFunc(p.allow, contains)
+}
+
+// Info implements verbs.Port.
+func (p *Port) Info() (verbs.PortInfo, error) {
+	state, err := p.link.State()
+	if err != nil {
+		return verbs.PortInfo{}, err
+	}
+	p.subnets = state.Subnets
+	info := verbs.PortInfo{
+		Device: state.Name, Number: 1, Embedded: true, LinkLayer: verbs.Ethernet,
+		State: verbs.PortDown, Phys: verbs.PhysDisabled, MTU: roce.MaxMTU,
+		NodeGUID: guid(p.addr), PortGUID: guid(p.addr), GID: p.addr.As16(),
+	}
+	for info.MTU > roce.MinMTU && info.MTU+headerRoom > state.MTU {
+		info.MTU /= 2
+	}
+	if state.Usable && info.MTU+headerRoom <= state.MTU {
+		info.State, info.Phys = verbs.PortActive, verbs.PhysLinkUp
+	} else if state.Enabled {
+		info.Phys = verbs.PhysPolling
+	}
+	return info, nil
+}
+
+// guid derives a locally administered GUID, the same at every start.
+func guid(addr netip.Addr) wire.GUID {
+	const local = 0x02 << 56
+	if addr.Is4() {
+		return local | 0x4791<<32 | wire.GUID(binary.BigEndian.Uint32(addr.AsSlice()))
+	}
+	hash := fnv.New64a()
+	hash.Write(addr.AsSlice())
+	return local | wire.GUID(hash.Sum64()&(1<<56-1))
+}
+
+// Open implements verbs.Port.
+func (p *Port) Open(config verbs.Config) (verbs.Endpoint, error) {
+	if p.endpoint != nil {
+		return nil, errors.New("the port has an endpoint already; each interface needs an underlay address of its own")
+	}
+	e, err := newEndpoint(p, config)
+	if err != nil {
+		return nil, err
+	}
+	p.endpoint = e
+	return e, nil
+}
+
+// Close implements verbs.Port.
+func (p *Port) Close() error {
+	var err error
+	if p.endpoint != nil {
+		err = p.endpoint.Close()
+	}
+	return errors.Join(err, p.link.Close())
+}

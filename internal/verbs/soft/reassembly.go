@@ -1,0 +1,90 @@
+package soft
+
+import (
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"ipoibd/internal/verbs"
+	"ipoibd/internal/verbs/slab"
+)
+
+// maxLent bounds the reassembled messages of one batch, and so the memory that
+// a single busy sender makes resident.
+const maxLent = 32
+
+// reassembly is the pool of buffers in which messages of several packets are
+// put together. A connection holds one only in the middle of a message.
+type reassembly struct {
+	memory []byte
+	unused []byte    // the part of memory that is no buffer yet
+	all    []*buffer // made so far
+	free   []*buffer // the warmest last
+	lent   []*buffer // to the caller, until the next Poll
+}
+
+type buffer struct {
+	data    []byte
+	holder  *conn
+	takenAt time.Time
+}
+
+func (r *reassembly) init(buffers int) (err error) {
+	r.memory, err = slab.Map(buffers * verbs.BufferLen)
+	r.unused = r.memory
+	return err
+}
+
+func (r *reassembly) exhausted() bool { return len(r.free) == 0 && len(r.unused) == 0 }
+
+// mustReclaim reports whether receiving should wait for the next Poll, rather
+// than turn a sender away for want of a buffer that is about to be free.
+func (r *reassembly) mustReclaim() bool {
+	return len(r.lent) >= maxLent || len(r.lent) > 0 && r.exhausted()
+}
+
+func (r *reassembly) take(holder *conn, now time.Time) *buffer {
+	var b *buffer
+	if last := len(r.free) - 1; last >= 0 {
+		b, r.free = r.free[last], r.free[:last]
+	} else {
+		b = &buffer{data: r.unused[:0:verbs.BufferLen]}
+		r.unused, r.all = r.unused[verbs.BufferLen:], append(r.all, b)
+	}
+	b.holder, b.takenAt = holder, now
+	return b
+}
+
+// stalest returns the buffer that a connection has held longest, or nil.
+func (r *reassembly) stalest() (stalest *buffer) {
+	for _, b := range r.all {
+		if b.holder != nil && (stalest == nil || b.takenAt.Before(stalest.takenAt)) {
+			stalest = b
+		}
+	}
+	return stalest
+}
+
+func (r *reassembly) lend(b *buffer) []byte {
+	b.holder, r.lent = nil, append(r.lent, b)
+	return b.data
+}
+
+func (r *reassembly) release(b *buffer) {
+	b.data, b.holder, r.free = b.data[:0], nil, append(r.free, b)
+}
+
+func (r *reassembly) reclaim() {
+	for _, b := range r.lent {
+		r.release(b)
+	}
+	r.lent = r.lent[:0]
+}
+
+func (r *reassembly) close() error {
+	memory := r.memory
+	if *r = (reassembly{}); memory == nil {
+		return nil
+	}
+	return unix.Munmap(memory)
+}

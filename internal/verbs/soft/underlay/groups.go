@@ -1,0 +1,66 @@
+package underlay
+
+import (
+	"net/netip"
+
+	"golang.org/x/sys/unix"
+)
+
+// Join gives the group a socket of its own, bound to the group's address. That
+// tells us each packet's destination, which the ICRC covers, without binding
+// the wildcard, and avoids the kernel's limit on memberships per socket.
+func (u *udp) Join(group netip.Addr) {
+	if u.groups[group] == nil {
+		u.groups[group] = &socket{fd: -1, addr: group}
+		u.join(u.groups[group])
+	}
+}
+
+func (u *udp) Leave(group netip.Addr) {
+	if s := u.groups[group]; s != nil && s.fd >= 0 {
+		// Closing would leave it in the set while a child that is starting holds a copy.
+		_ = unix.EpollCtl(u.epoll, unix.EPOLL_CTL_DEL, s.fd, nil)
+		delete(u.groupsByFd, int32(s.fd))
+		unix.Close(s.fd)
+	}
+	delete(u.groups, group)
+}
+
+// join does what is still missing. A failure is tried again when the device changes.
+func (u *udp) join(s *socket) {
+	if s.fd < 0 {
+		fd, err := u.openSocket(s.addr, groupBuffer)
+		if err != nil {
+			return
+		}
+		if u.addToEpoll(fd) != nil {
+			unix.Close(fd)
+			return
+		}
+		s.fd, u.groupsByFd[int32(fd)] = fd, s
+	}
+	if !s.joined {
+		s.joined = u.membership(s, unix.IP_ADD_MEMBERSHIP, unix.IPV6_JOIN_GROUP) == nil
+	}
+}
+
+func (u *udp) repairGroups() {
+	if state, err := u.state(); err != nil || !state.Usable {
+		return
+	}
+	for _, s := range u.groups {
+		if s.joined && u.mustRejoin {
+			_ = u.membership(s, unix.IP_DROP_MEMBERSHIP, unix.IPV6_LEAVE_GROUP) // fails if it is gone already
+			s.joined = false
+		}
+		u.join(s)
+	}
+	u.mustRejoin = false
+}
+
+func (u *udp) membership(s *socket, option4, option6 int) error {
+	if s.addr.Is4() {
+		return unix.SetsockoptIPMreqn(s.fd, unix.IPPROTO_IP, option4, &unix.IPMreqn{Multiaddr: s.addr.As4(), Ifindex: int32(u.index)})
+	}
+	return unix.SetsockoptIPv6Mreq(s.fd, unix.IPPROTO_IPV6, option6, &unix.IPv6Mreq{Multiaddr: s.addr.As16(), Interface: uint32(u.index)})
+}

@@ -1,0 +1,90 @@
+// Package underlay is the IP network beneath the embedded adapter: the Link
+// interface, and its implementation on Linux's UDP sockets.
+package underlay
+
+import (
+	"errors"
+	"net/netip"
+	"time"
+
+	"ipoibd/internal/stats"
+)
+
+const (
+	// MaxTrainBytes is the largest UDP payload over IPv4, which bounds a train.
+	MaxTrainBytes = 65507
+	// MaxTrainPackets is the most that every kernel with UDP_SEGMENT takes.
+	MaxTrainPackets = 64
+)
+
+var (
+	// ErrBusy means that the link has no room now, and will have soon.
+	ErrBusy = errors.New("the socket's send buffer is full")
+	// ErrTrainRefused means that a train's packets might pass one by one.
+	ErrTrainRefused = errors.New("the kernel refused to segment a train")
+)
+
+// Link is UDP port 4791 of one address. One goroutine drives it, and none of
+// its calls waits for the network.
+type Link interface {
+	// Addr is the link's address. It has no zone, and never changes.
+	Addr() netip.Addr
+	// State reads the present facts. An error means that the link is gone.
+	State() (State, error)
+	// SetCounters names where system calls and overflows are counted.
+	SetCounters(*stats.Set)
+
+	// TakesTrains reports whether Send may be given trains of several packets.
+	TakesTrains() bool
+	// Send sends some of the trains, from the first on, and returns how many.
+	// If that is none, the error says what kept the first from leaving. On IPv4
+	// a packet's identification is its index in its train.
+	Send(trains []Train, now time.Time) (int, error)
+	// Receive returns a batch of what has arrived, lent until the next call, and
+	// whether State may have changed. Bit i of ready stands for Files()[i].
+	Receive(ready uint, now time.Time) (trains []Train, changed bool)
+
+	// Join holds a multicast membership whenever the link allows one. Calls
+	// are not counted.
+	Join(group netip.Addr)
+	Leave(group netip.Addr)
+
+	// Files and Deadline say when to call Receive, as verbs.Endpoint's do.
+	Files() []int
+	Deadline() time.Time
+	Close() error
+}
+
+// State holds the facts of a link that can change.
+type State struct {
+	Name    string
+	Enabled bool // the interface has not been set down
+	Usable  bool // it also has a carrier and holds the address
+	MTU     int
+	Subnets []netip.Prefix
+}
+
+// Train is a run of packets of one flow, laid end to end. All but the last are
+// Segment bytes long, and the last is no longer.
+type Train struct {
+	Data    []byte
+	Segment int
+	To      netip.Addr
+	From    netip.AddrPort // set by Receive, and ignored by Send
+}
+
+// Packets counts the train's packets.
+func (t *Train) Packets() int {
+	if len(t.Data) <= t.Segment {
+		return 1
+	}
+	return (len(t.Data) + t.Segment - 1) / t.Segment
+}
+
+// Next removes and returns the train's first packet.
+func (t *Train) Next() []byte {
+	n := min(t.Segment, len(t.Data))
+	packet := t.Data[:n]
+	t.Data = t.Data[n:]
+	return packet
+}
