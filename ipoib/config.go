@@ -1,6 +1,7 @@
 package ipoib
 
 import (
+	"errors"
 	"fmt"
 	"log/slog"
 	"net/netip"
@@ -110,7 +111,7 @@ func DefaultSettings() Settings {
 // minMTU is the least that IPv4 allows.
 const minMTU = 68
 
-func (s *Settings) check() error {
+func (s Settings) check() error {
 	switch {
 	case s.Mode != Datagram && s.Mode != Connected:
 		return fmt.Errorf("unknown mode %q: use %s or %s", s.Mode, Datagram, Connected)
@@ -118,7 +119,7 @@ func (s *Settings) check() error {
 		return fmt.Errorf("MTU %d is out of range: use %d to %d, or 0 for the mode's own", s.MTU, minMTU, wire.ConnectedMTU)
 	case min(s.PeerQueueBytes, s.MaxConnections, s.MaxNeighbours, s.MaxGroups) <= 0,
 		min(s.IdleTimeout, s.ReachableTime, s.RetransmitTime, s.StaleTime) <= 0:
-		return fmt.Errorf("a limit or timer is not positive: start from DefaultSettings")
+		return errors.New("a limit or timer is not positive: start from DefaultSettings")
 	}
 	return nil
 }

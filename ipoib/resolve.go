@@ -1,0 +1,108 @@
+package ipoib
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"time"
+
+	"ipoibd/internal/mad"
+	"ipoibd/internal/verbs"
+	"ipoibd/internal/wire"
+)
+
+// Resolve returns the port, queue pair and path behind an IP address on the
+// link. It answers from the neighbour table, and asks the link only on a miss.
+func (i *Interface) Resolve(ctx context.Context, ip netip.Addr) (Resolution, error) {
+	return i.resolve(ctx, ip, (*resolver).fromTable)
+}
+
+// ResolveSA looks an IP address up in the subnet administrator's Address
+// Translation Service records, where its owner must have published it.
+func (i *Interface) ResolveSA(ctx context.Context, ip netip.Addr) (Resolution, error) {
+	return i.resolve(ctx, ip, (*resolver).fromSA)
+}
+
+func (i *Interface) resolve(ctx context.Context, ip netip.Addr, step func(*resolver, *engine, time.Time)) (Resolution, error) {
+	ip = ip.Unmap().WithZone("")
+	if !ip.IsValid() || ip.IsUnspecified() || ip.IsMulticast() || ip == wire.Broadcast {
+		return Resolution{}, fmt.Errorf("%v is not one host's address: give a unicast IP address", ip)
+	}
+	r := &resolver{answer: Resolution{IP: ip, Source: "table"}}
+	var (
+		answer Resolution
+		failed error
+	)
+	err := i.await(ctx, func(e *engine, now time.Time) bool {
+		if !e.link.up {
+			r.finish(fmt.Errorf("%s is waiting for %s", e.name, e.waiting()))
+		} else if !r.done {
+			step(r, e, now)
+		}
+		if r.done && r.err == nil {
+			answer = r.answer
+		}
+		failed = r.err
+		return r.done
+	})
+	return answer, errors.Join(err, failed)
+}
+
+// resolver is one question, stepped after every turn until it is done.
+type resolver struct {
+	answer      Resolution
+	asked, done bool
+	err         error
+}
+
+func (r *resolver) finish(err error) { r.done, r.err = true, err }
+
+func (r *resolver) fromTable(e *engine, now time.Time) {
+	ip := r.answer.IP
+	station, known, asking := e.neighbours.Lookup(ip)
+	if e.neighbours.IsOwn(ip) {
+		station, known, r.answer.Source = e.link.self, true, "local"
+	}
+	switch {
+	case known:
+		r.answer.QPN, r.answer.LinkAddress = uint32(station.QPN), station.Address.String()
+		if path, found, err := e.peers.Path(station, now); found || err != nil {
+			r.takePath(e, path, err)
+		}
+		return
+	case asking:
+	case r.asked:
+		r.finish(fmt.Errorf("nobody on %s answers for %v: check the address, and that its host is up and in this partition", e.name, ip))
+	case !e.neighbours.Resolve(ip, now):
+		r.finish(errors.New("the neighbour table is full: raise neigh.max_entries"))
+	}
+	r.asked, r.answer.Source = true, "link"
+}
+
+func (r *resolver) fromSA(e *engine, now time.Time) {
+	if e.sa == nil {
+		r.finish(errors.New("only InfiniBand has a subnet administrator: resolve without --sa"))
+	}
+	if r.asked || r.done {
+		return
+	}
+	r.asked, r.answer.Source = true, "sa"
+	e.sa.LookupAddress(r.answer.IP, now, func(gid wire.GID, err error, now time.Time) {
+		if err != nil {
+			r.finish(err)
+			return
+		}
+		e.sa.Path(gid, now, func(path verbs.Path, err error, _ time.Time) { r.takePath(e, path, err) })
+	})
+}
+
+func (r *resolver) takePath(e *engine, path verbs.Path, err error) {
+	r.answer.GID = path.DGID.String()
+	r.answer.Path = Path{
+		SGID: e.link.port.GID.String(), DGID: r.answer.GID, SLID: uint16(path.SLID), DLID: uint16(path.DLID),
+		PKey: uint16(e.link.pkey), SL: path.SL, MTU: path.MTU, RateMbps: mad.RateMbps(path.Rate),
+		HopLimit: path.HopLimit, TrafficClass: path.TrafficClass, FlowLabel: path.FlowLabel,
+	}
+	r.finish(err)
+}
