@@ -1,0 +1,101 @@
+package tunable
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"time"
+)
+
+// DefaultFile is read unless another is named. It need not exist.
+const DefaultFile = "/etc/ipoibd/ipoibd.conf"
+
+const (
+	maxFileBytes = 1 << 20
+	// pipeTimeout bounds the wait for a file that turns out to be a pipe.
+	pipeTimeout = 2 * time.Second
+)
+
+// Folders returns the folders whose files are read after this one. People
+// expect either name: ipoibd.d after sysctl.d, ipoibd.conf.d after systemd.
+func Folders(file string) []string {
+	if stem, ok := strings.CutSuffix(file, ".conf"); ok {
+		return []string{stem + ".d", file + ".d"}
+	}
+	return []string{file + ".d"}
+}
+
+// IsDropIn reports whether a file of this name in one of Folders is read.
+func IsDropIn(name string) bool {
+	return strings.HasSuffix(name, ".conf") && !strings.HasPrefix(name, ".")
+}
+
+// DropIns lists the files that are read after this one, in order.
+func DropIns(file string) ([]string, error) {
+	var files []string
+	for _, folder := range Folders(file) {
+		entries, err := os.ReadDir(folder)
+		if err != nil && !errors.Is(err, fs.ErrNotExist) && !errors.Is(err, syscall.ENOTDIR) {
+			return nil, cannotRead(folder, err)
+		}
+		for _, entry := range entries {
+			if IsDropIn(entry.Name()) && !entry.IsDir() {
+				files = append(files, filepath.Join(folder, entry.Name()))
+			}
+		}
+	}
+	return files, nil
+}
+
+// Load reads and checks a file and its drop-ins. One bad line refuses them all.
+// A missing file counts as empty unless it is required.
+func Load(file string, required bool) (Entries, error) {
+	entries, err := loadOne(file, required)
+	dropIns, listErr := DropIns(file)
+	errs := []error{err, listErr}
+	for _, dropIn := range dropIns {
+		more, err := loadOne(dropIn, false)
+		entries, errs = append(entries, more...), append(errs, err)
+	}
+	if err := errors.Join(errs...); err != nil {
+		return nil, err
+	}
+	return entries, nil
+}
+
+func loadOne(file string, required bool) (Entries, error) {
+	f, err := os.OpenFile(file, os.O_RDONLY|syscall.O_NONBLOCK|syscall.O_NOCTTY, 0)
+	if errors.Is(err, fs.ErrNotExist) && !required {
+		return nil, nil
+	}
+	if err != nil {
+		return nil, cannotRead(file, err)
+	}
+	defer f.Close()
+	_ = f.SetReadDeadline(time.Now().Add(pipeTimeout)) // Ordinary files have no deadlines.
+	return Read(file, f)
+}
+
+// Read checks one file's worth of lines from r.
+func Read(file string, r io.Reader) (Entries, error) {
+	data, err := io.ReadAll(io.LimitReader(r, maxFileBytes+1))
+	if err != nil {
+		return nil, cannotRead(file, err)
+	}
+	if len(data) > maxFileBytes {
+		return nil, fmt.Errorf("%s is larger than 1 MiB, the limit for a tunable file: check that it is the file you meant", file)
+	}
+	return Parse(file, data)
+}
+
+func cannotRead(file string, err error) error {
+	if pathErr, ok := errors.AsType[*fs.PathError](err); ok {
+		err = pathErr.Err
+	}
+	return fmt.Errorf("cannot read %s: %w: check its name and permissions", file, err)
+}

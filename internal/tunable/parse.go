@@ -1,0 +1,200 @@
+package tunable
+
+import (
+	"bytes"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"unicode"
+	"unicode/utf16"
+	"unicode/utf8"
+)
+
+// Entry is one checked line of a file. Its Value is canonical.
+type Entry struct {
+	Scope Scope
+	Setting
+	// Exempts marks a line `-NAME`, which shields that key from globs.
+	Exempts bool
+}
+
+// Entries are the lines of one or more files, in the order read.
+type Entries []Entry
+
+// For returns the entry that decides each of an interface's tunables. Its own
+// name beats a glob, which beats Every; among equals the last wins.
+func (all Entries) For(name string) Entries {
+	exempt := map[string]bool{}
+	var mine Entries
+	for _, e := range all {
+		switch {
+		case !e.Scope.Covers(name):
+		case e.Exempts:
+			exempt[e.Key] = true
+		default:
+			mine = append(mine, e)
+		}
+	}
+	slices.SortStableFunc(mine, func(a, b Entry) int { return a.Scope.rank() - b.Scope.rank() })
+
+	var winners Entries
+	decided := map[string]bool{}
+	for _, e := range slices.Backward(mine) {
+		isGlob := e.Scope != Every && !e.Scope.IsName()
+		if decided[e.Key] || isGlob && exempt[e.Key] {
+			continue
+		}
+		decided[e.Key] = true
+		if e.Value != "" {
+			decided[rival(e.Key)] = true
+		}
+		winners = append(winners, e)
+	}
+	slices.Reverse(winners)
+	return winners
+}
+
+// rival returns the key that cannot be set together with this one, if any.
+func rival(key string) string {
+	switch key {
+	case Device.Key:
+		return Underlay.Key
+	case Underlay.Key:
+		return Device.Key
+	}
+	return ""
+}
+
+// Settings returns the entries without their scopes.
+func (all Entries) Settings() []Setting {
+	settings := make([]Setting, len(all))
+	for i, e := range all {
+		settings[i] = e.Setting
+	}
+	return settings
+}
+
+// maxErrors bounds the report on something that is no tunable file at all.
+const maxErrors = 10
+
+// Parse checks a whole file. If any line is bad it returns no entries, and the
+// errors joined, each beginning with file and line.
+func Parse(file string, data []byte) (Entries, error) {
+	var entries Entries
+	var errs []error
+	values := map[string]string{}
+	for i, line := range strings.Split(decode(data), "\n") {
+		line = trim(line)
+		if line == "" || line[0] == '#' || line[0] == ';' {
+			continue
+		}
+		line, mayFail := strings.CutPrefix(line, "-")
+		entry, err := parseLine(line, mayFail)
+		if err == nil && entry.Value != "" && values[FullName(entry.Scope, rival(entry.Key))] != "" {
+			err = fmt.Errorf("%s and %s each choose an adapter: keep one", entry.Key, rival(entry.Key))
+		}
+		switch {
+		case err == nil:
+			entries = append(entries, entry)
+			values[FullName(entry.Scope, entry.Key)] = entry.Value
+		case mayFail:
+		case len(errs) == maxErrors:
+			return nil, errors.Join(append(errs, fmt.Errorf("%s:%d: too many errors", file, i+1))...)
+		default:
+			errs = append(errs, fmt.Errorf("%s:%d: %w", file, i+1, err))
+		}
+	}
+	if errs != nil {
+		return nil, errors.Join(errs...)
+	}
+	return entries, nil
+}
+
+func parseLine(line string, mayExempt bool) (Entry, error) {
+	name, text, assigns := strings.Cut(line, "=")
+	if !assigns && !mayExempt {
+		return Entry{}, fmt.Errorf("%s is not a setting: write KEY = VALUE, or begin a comment with #", quote(line))
+	}
+	scope, t, err := ParseName(trim(name))
+	if err != nil {
+		return Entry{}, err
+	}
+	entry := Entry{Scope: scope, Setting: Setting{Key: t.Key}, Exempts: !assigns}
+	if !assigns {
+		return entry, nil
+	}
+	if text, err = unquote(trim(text)); err != nil {
+		return Entry{}, fmt.Errorf("%s: %w", t.Key, err)
+	}
+	entry.Value, err = t.Canonical(text)
+	return entry, err
+}
+
+// ParseValue checks a value from the command line, where spaces and quotes may
+// surround it as in a file, and returns it in canonical form.
+func (t *Tunable) ParseValue(text string) (string, error) {
+	text, err := unquote(trim(text))
+	if err != nil {
+		return "", fmt.Errorf("%s: %w", t.Key, err)
+	}
+	return t.Canonical(text)
+}
+
+var closingQuote = map[rune]rune{'"': '"', '\'': '\'', '“': '”', '‘': '’'}
+
+// unquote strips a value of its quotes and of the comment after it.
+func unquote(text string) (string, error) {
+	first, width := utf8.DecodeRuneInString(text)
+	closing, quoted := closingQuote[first]
+	if !quoted {
+		return trim(text[:commentAt(text)]), nil
+	}
+	inside, after, closed := strings.Cut(text[width:], string(closing))
+	if after = trim(after); !closed || commentAt(after) > 0 {
+		return "", fmt.Errorf("%s is not well quoted: put one pair of quotes round the whole value", quote(text))
+	}
+	return trim(inside), nil
+}
+
+// commentAt finds the start of a trailing comment. A semicolon that touches a
+// word and has more after it may be meant to separate items, so it starts none.
+func commentAt(text string) int {
+	previous := ' '
+	for i, r := range text {
+		if r == '#' || r == ';' && (unicode.IsSpace(previous) || i == len(text)-1) {
+			return i
+		}
+		previous = r
+	}
+	return len(text)
+}
+
+// trim removes spaces, and the unseen characters that editors, web pages and
+// DOS leave at the ends of lines.
+func trim(text string) string {
+	return strings.TrimFunc(text, func(r rune) bool {
+		return unicode.IsSpace(r) || r == '\ufeff' || r == '\u200b' || r == '\x1a'
+	})
+}
+
+// decode returns a file as UTF-8 with Unix line ends.
+func decode(data []byte) string {
+	var order binary.ByteOrder
+	switch {
+	case bytes.HasPrefix(data, []byte{0xff, 0xfe}):
+		order = binary.LittleEndian
+	case bytes.HasPrefix(data, []byte{0xfe, 0xff}):
+		order = binary.BigEndian
+	}
+	text := string(data)
+	if order != nil {
+		units := make([]uint16, len(data)/2)
+		for i := range units {
+			units[i] = order.Uint16(data[2*i:])
+		}
+		text = string(utf16.Decode(units))
+	}
+	return strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(text)
+}
