@@ -1,0 +1,100 @@
+package main
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/urfave/cli/v2"
+
+	"ipoibd/internal/control"
+	"ipoibd/internal/daemon"
+	"ipoibd/internal/tunable"
+	"ipoibd/ipoib"
+)
+
+var modeWords = []string{string(ipoib.Datagram), string(ipoib.Connected)}
+
+func modeCommand() *cli.Command {
+	return &cli.Command{
+		Name:      "mode",
+		Usage:     "show or switch the mode",
+		UsageText: "ipoibd mode [NAME] [datagram|connected]",
+		Description: `With no mode, prints the present one and nothing else. With one, switches while
+traffic flows, and returns when the paths are rebuilt, or after a bounded wait
+for peers that do not answer, which it names. The mode says how this host
+sends; it receives in both ways regardless.
+
+Example:
+  ipoibd mode connected
+  ipoibd mode ib0`,
+		Flags:  []cli.Flag{jsonFlag(), netnsFlag()},
+		Action: mode,
+	}
+}
+
+func mode(c *cli.Context) error {
+	if err := atMost(c, 2); err != nil {
+		return err
+	}
+	clients, err := control.List(c.String("netns"))
+	if err != nil {
+		return err
+	}
+	name, wanted, err := modeOperands(c.Args().Slice(), clients)
+	if err != nil {
+		return misuse{err}
+	}
+	client, err := control.Choose(clients, name)
+	if err != nil {
+		return err
+	}
+
+	if wanted == "" {
+		status, err := client.Status(c.Context)
+		if err != nil {
+			return err
+		}
+		if c.Bool("json") {
+			return printJSON(c, ipoib.Switch{Mode: status.Mode, MTU: status.MTU})
+		}
+		say(c, "%s", status.Mode)
+		return nil
+	}
+
+	switched, err := client.SetMode(c.Context, wanted)
+	if err != nil {
+		return err
+	}
+	if switched.Mode != wanted {
+		notify(c, fmt.Sprintf("%s: a later request for %s mode overtook this one", client.Name, switched.Mode))
+	}
+	if c.Bool("json") {
+		return printJSON(c, switched)
+	}
+	say(c, "%s: %s mode, MTU %d", client.Name, switched.Mode, switched.MTU)
+	notify(c, daemon.SwitchNotices(client.Name, switched)...)
+	return nil
+}
+
+// modeOperands tells a lone NAME from a lone mode, a mistyped one included.
+func modeOperands(operands []string, running []*control.Client) (name string, mode ipoib.Mode, err error) {
+	if len(operands) == 0 {
+		return "", "", nil
+	}
+	word := operands[len(operands)-1]
+	if len(operands) == 2 {
+		name = operands[0]
+		if err := tunable.CheckName(name); err != nil {
+			return "", "", fmt.Errorf("%w; the name comes before the mode", err)
+		}
+	} else {
+		isRunning := slices.ContainsFunc(running, func(c *control.Client) bool { return c.Name == word })
+		_, likeMode := tunable.Nearest(word, modeWords)
+		if isRunning || !likeMode && strings.ContainsAny(word, "0123456789") {
+			return word, "", nil
+		}
+	}
+	value, err := tunable.Mode.Canonical(word)
+	return name, ipoib.Mode(value), err
+}

@@ -1,0 +1,74 @@
+package main
+
+import (
+	"encoding/json"
+	"fmt"
+	"io"
+	"strconv"
+	"strings"
+	"text/tabwriter"
+	"unicode"
+
+	"github.com/urfave/cli/v2"
+)
+
+// printable escapes whatever a terminal would act on rather than show.
+func printable(text string) string {
+	var b strings.Builder
+	for _, r := range text { // Bytes that are not UTF-8 come as U+FFFD.
+		if unicode.IsPrint(r) {
+			b.WriteRune(r)
+		} else {
+			b.WriteString(strings.Trim(strconv.QuoteRune(r), "'"))
+		}
+	}
+	return b.String()
+}
+
+// say prints one line of a command's result.
+func say(c *cli.Context, format string, args ...any) {
+	fmt.Fprintln(c.App.Writer, printable(fmt.Sprintf(format, args...)))
+}
+
+// notify prints remarks that are not part of the result.
+func notify(c *cli.Context, notices ...string) {
+	for _, notice := range notices {
+		fmt.Fprintln(c.App.ErrWriter, "ipoibd:", printable(notice))
+	}
+}
+
+func printJSON(c *cli.Context, value any) error {
+	encoder := json.NewEncoder(c.App.Writer)
+	encoder.SetIndent("", "  ")
+	encoder.SetEscapeHTML(false)
+	return encoder.Encode(value)
+}
+
+// table lines up rows of cells. An empty row starts new columns.
+type table struct{ *tabwriter.Writer }
+
+func newTable(w io.Writer) table { return table{tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)} }
+
+func (t table) row(cells ...any) {
+	texts := make([]string, len(cells))
+	for i, cell := range cells {
+		texts[i] = printable(fmt.Sprint(cell))
+	}
+	fmt.Fprintln(t, strings.Join(texts, "\t"))
+}
+
+// field prints a labelled value, unless it is empty.
+func (t table) field(label, value string) {
+	if value != "" {
+		t.row("  "+label+":", value)
+	}
+}
+
+// joined prints items with commas between them.
+func joined[T any](items []T) string {
+	texts := make([]string, len(items))
+	for i, item := range items {
+		texts[i] = fmt.Sprint(item)
+	}
+	return strings.Join(texts, ", ")
+}

@@ -1,0 +1,134 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/signal"
+	"syscall"
+	"time"
+
+	"ipoibd/internal/daemon"
+	"ipoibd/ipoib"
+)
+
+// errStopped means that the daemon was told to stop before its link came up.
+var errStopped = errors.New("stopped before the link came up")
+
+// progressInterval paces reports of what the link waits for.
+const progressInterval = 3 * time.Second
+
+// reporter is told how a start goes.
+type reporter interface {
+	waiting(reason string)
+	// ready gives up the start if it returns an error.
+	ready(announcement) error
+}
+
+// serve runs a daemon until it is stopped, or its interface ends. A timeout of
+// zero waits for the link for ever.
+func serve(ctx context.Context, options daemon.Options, timeout time.Duration, r reporter) (err error) {
+	ctx, stop := signal.NotifyContext(ctx, os.Interrupt, syscall.SIGTERM)
+	defer stop()
+	hangUps := make(chan os.Signal, 1)
+	signal.Notify(hangUps, syscall.SIGHUP)
+	signal.Ignore(syscall.SIGPIPE) // A closed log pipe must not end the link.
+
+	d, err := daemon.Start(options)
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, d.Close()) }()
+	go func() {
+		for range hangUps {
+			d.Reread()
+		}
+	}()
+
+	if err := waitUp(ctx, d, timeout, r); err != nil {
+		return err
+	}
+	a, err := announce(d)
+	if errors.Is(err, ipoib.ErrClosed) {
+		return whyEnded(ctx, d)
+	}
+	if err != nil {
+		return err
+	}
+	if err := r.ready(a); err != nil {
+		return err
+	}
+	return d.Wait(ctx)
+}
+
+func waitUp(ctx context.Context, d *daemon.Daemon, timeout time.Duration, r reporter) error {
+	deadline := time.Now().Add(timeout)
+	for reported := ""; ; {
+		wait := progressInterval
+		if timeout > 0 {
+			wait = min(wait, time.Until(deadline))
+		}
+		turn, cancel := context.WithTimeout(ctx, wait)
+		err := d.WaitUp(turn)
+		expired := turn.Err() != nil
+		cancel()
+		if err == nil {
+			return nil
+		}
+		status, statusErr := d.Status()
+		switch {
+		case ctx.Err() != nil || statusErr != nil:
+			return whyEnded(ctx, d)
+		case !expired:
+			return err
+		case timeout > 0 && !time.Now().Before(deadline):
+			return fmt.Errorf("gave up after %v (--timeout waits longer): %w", timeout, err)
+		case status.Waiting != "" && status.Waiting != reported:
+			reported = status.Waiting
+			r.waiting(reported)
+		}
+	}
+}
+
+func whyEnded(ctx context.Context, d *daemon.Daemon) error {
+	if err := d.Wait(ctx); err != nil {
+		return err
+	}
+	return errStopped
+}
+
+// serveForeground runs a daemon for a terminal or a service manager.
+func serveForeground(ctx context.Context, options daemon.Options, timeout time.Duration) error {
+	options.Log = daemon.NewLog(options.Name)
+	options.Log.ToStderr()
+	defer options.Log.Close()
+	if err := serve(ctx, options, timeout, serviceManager{options.Log}); !errors.Is(err, errStopped) {
+		return err
+	}
+	return nil
+}
+
+// serviceManager reports to the log, and to systemd if that started the daemon.
+type serviceManager struct{ log *daemon.Log }
+
+func (m serviceManager) waiting(reason string) {
+	m.log.Logger().Info("the link is not up yet", "waiting_for", reason)
+	_ = daemon.Notify("STATUS=Waiting for " + reason) // Only readiness matters.
+}
+
+func (m serviceManager) ready(a announcement) error {
+	logAnnouncement(m.log, a)
+	// Nothing keeps the status line current from here on, so it is cleared.
+	if err := daemon.Notify("READY=1", "STATUS="); err != nil {
+		m.log.Logger().Warn("cannot tell the service manager that the link is up", "error", err)
+	}
+	return nil
+}
+
+func logAnnouncement(log *daemon.Log, a announcement) {
+	log.Logger().Info(a.Summary)
+	for _, notice := range a.Notices {
+		log.Logger().Info(notice)
+	}
+}

@@ -1,0 +1,194 @@
+package main
+
+import (
+	"cmp"
+	"fmt"
+	"io"
+	"maps"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/urfave/cli/v2"
+
+	"ipoibd/internal/control"
+	"ipoibd/internal/stats"
+	"ipoibd/ipoib"
+)
+
+func statusCommand() *cli.Command {
+	return &cli.Command{
+		Name:      "status",
+		Usage:     "show the link, its peers and its counters",
+		UsageText: "ipoibd status [NAME]",
+		Description: `Says whether the link works and, if not, what it waits for. Shows the port, the
+link address, both MTUs, the groups, each peer with its transport, and the
+counters that are not zero. With no NAME it shows every interface; --json
+always prints one object, with every counter.
+
+Example:
+  ipoibd status
+  ipoibd status ib0 --json | jq .drops`,
+		Flags:  []cli.Flag{jsonFlag(), netnsFlag()},
+		Action: status,
+	}
+}
+
+func status(c *cli.Context) error {
+	clients, err := statusSubjects(c)
+	if err != nil {
+		return err
+	}
+	for i, client := range clients {
+		s, err := client.Status(c.Context)
+		if err != nil {
+			return err
+		}
+		if c.Bool("json") {
+			return printJSON(c, s)
+		}
+		if i > 0 {
+			say(c, "")
+		}
+		if err := printStatus(c.App.Writer, &s); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func statusSubjects(c *cli.Context) ([]*control.Client, error) {
+	if c.NArg() > 0 || c.Bool("json") {
+		client, err := findDaemon(c)
+		return []*control.Client{client}, err
+	}
+	clients, err := control.List(c.String("netns"))
+	if err != nil || len(clients) > 0 {
+		return clients, err
+	}
+	_, err = control.Choose(nil, "")
+	return nil, err
+}
+
+func printStatus(w io.Writer, s *control.Status) error {
+	t := newTable(w)
+	if s.Up {
+		t.row(fmt.Sprintf("%s: up, %s mode", s.Name, s.Mode))
+	} else {
+		t.row(fmt.Sprintf("%s: not up, %s mode", s.Name, s.Mode))
+	}
+	t.field("Waiting for", s.Waiting)
+	t.field("MTU", fmt.Sprintf("%d (datagram MTU %d, mode's limit %d)", s.MTU, s.DatagramMTU, s.MaxMTU))
+	for _, a := range s.Addresses {
+		if a.DuplicateOf != "" {
+			t.field("Address", fmt.Sprintf("%s DUPLICATE: also held by %s", a.Address, a.DuplicateOf))
+		} else {
+			t.field("Address", a.Address.String())
+		}
+	}
+	t.field("Link address", s.LinkAddress)
+	t.field("Queue pair", fmt.Sprintf("0x%06x, P_Key 0x%04x", s.QPN, s.PKey))
+	t.field("Port", describePort(s.Port))
+	t.field("Port GID", s.Port.GID)
+	t.field("Port GUID", s.Port.GUID)
+	t.field("Connections", fmt.Sprintf("%d, %s", max(0, s.QueuePairs-1), describeAccepts(s.AcceptsFrom)))
+	t.field("Neighbours", fmt.Sprint(s.Neighbours))
+	t.field("Namespace", s.Netns)
+	t.field("Daemon", fmt.Sprintf("process %d, version %s", s.PID, s.Version))
+	t.field("Log", cmp.Or(s.Log, "none"))
+	t.field("Tunable file", s.Config)
+	for problem := range strings.Lines(s.ConfigError) {
+		t.field("Not applied", strings.TrimSpace(problem))
+	}
+	t.field("Needs restart", joined(s.NeedsRestart))
+
+	printPeers(t, s.Peers)
+	printGroups(t, s.Groups)
+	printCounters(t, s)
+	return t.Flush()
+}
+
+func describePort(p ipoib.PortStatus) string {
+	if p.Adapter == "embedded" {
+		if gid, err := netip.ParseAddr(p.GID); err == nil {
+			return fmt.Sprintf("embedded adapter on %s (%s)", p.Device, gid.Unmap())
+		}
+		return "embedded adapter on " + p.Device
+	}
+	if p.LID != 0 {
+		return fmt.Sprintf("%s port %d (%s, LID %d)", p.Device, p.Number, p.LinkLayer, p.LID)
+	}
+	return fmt.Sprintf("%s port %d (%s)", p.Device, p.Number, p.LinkLayer)
+}
+
+func describeAccepts(from string) string {
+	switch from {
+	case "all":
+		return "accepted from any peer"
+	case "ipoibd":
+		return "accepted from ipoibd peers only"
+	}
+	return "none accepted"
+}
+
+func printPeers(t table, peers []ipoib.PeerStatus) {
+	t.row()
+	if len(peers) == 0 {
+		t.row("Peers: none")
+		return
+	}
+	t.row("Peers:")
+	for _, p := range peers {
+		remarks := []string{cmp.Or(joined(p.Addresses), "no address")}
+		if p.QueuedBytes > 0 {
+			remarks = append(remarks, fmt.Sprintf("%d bytes queued", p.QueuedBytes))
+		}
+		if p.Ipoibd {
+			remarks = append(remarks, "runs ipoibd")
+		}
+		t.row("  "+p.Transport, fmt.Sprintf("MTU %d", p.MTU), strings.Join(remarks, "; "))
+		t.row("", "", p.LinkAddress)
+		if p.Reason != "" {
+			t.row("", "", "not on RC: "+p.Reason)
+		}
+	}
+}
+
+func printGroups(t table, groups []ipoib.GroupStatus) {
+	if len(groups) == 0 {
+		return
+	}
+	t.row()
+	t.row("Groups:")
+	for _, g := range groups {
+		state := g.State
+		if g.MLID != 0 {
+			state += fmt.Sprintf(", MLID 0x%04x", g.MLID)
+		}
+		if g.Reason != "" {
+			state += ": " + g.Reason
+		}
+		t.row("  "+g.MGID, state)
+	}
+}
+
+func printCounters(t table, s *control.Status) {
+	section := func(title string, values map[string]uint64, labels []stats.Label) {
+		names := slices.DeleteFunc(slices.Sorted(maps.Keys(values)), func(name string) bool { return values[name] == 0 })
+		t.row()
+		if len(names) == 0 {
+			t.row(title + ": none")
+			return
+		}
+		t.row(title + ":")
+		for _, name := range names {
+			if i := slices.IndexFunc(labels, func(l stats.Label) bool { return l.Name == name }); i >= 0 {
+				t.row("  "+name, values[name], labels[i].Meaning)
+			} else {
+				t.row("  "+name, values[name])
+			}
+		}
+	}
+	section("Counters", s.Counters, nil)
+	section("Drops", s.Drops, stats.DropLabels[:])
+}

@@ -1,0 +1,167 @@
+package main
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/urfave/cli/v2"
+
+	"ipoibd/internal/daemon"
+	"ipoibd/internal/tunable"
+	"ipoibd/ipoib"
+)
+
+const defaultUpTimeout = 15 * time.Second
+
+func upCommand() *cli.Command {
+	return &cli.Command{
+		Name:      "up",
+		Usage:     "create an interface and start its daemon",
+		UsageText: "ipoibd up NAME [--device DEV[:PORT] | --underlay IFACE|ADDR] [OPTION]...",
+		Description: `Returns once the interface carries traffic, and leaves the daemon running. A
+start that fails says why and leaves nothing behind. With neither --device nor
+--underlay it takes the first RDMA port, an active one if any, and on a host
+with none the embedded adapter on a loopback address. An option beats the
+tunable file, which beats the default.
+
+Example:
+  ipoibd up ib0 --device mlx5_0:1 --address 10.0.0.1/24
+  ipoibd up ib0 --underlay eth0 --address 10.0.0.1/24 --mode connected
+  ipoibd up ib0.8001 --set cm.accept=0`,
+		Flags: []cli.Flag{
+			&cli.StringFlag{Name: "device", Usage: "use the RDMA port `DEV[:PORT]`, or the one with this GUID"},
+			&cli.StringFlag{Name: "underlay", Usage: "use the embedded adapter, on the network of `IFACE|ADDR`"},
+			&cli.StringSliceFlag{Name: "peer", Usage: "copy group packets to the underlay address `ADDR`"},
+			&cli.StringSliceFlag{Name: "address", Usage: "give the interface the address `CIDR`"},
+			&cli.StringFlag{Name: "mode", Usage: "start in `MODE`: datagram (the default) or connected"},
+			&cli.StringFlag{Name: "mtu", Usage: "keep the MTU at or below `BYTES`"},
+			&cli.StringFlag{Name: "pkey", Usage: "join the partition `HEX`"},
+			&cli.StringFlag{Name: "netns", Usage: "put the interface in the network namespace `NS`"},
+			&cli.StringFlag{Name: "config", Usage: "follow `FILE` in place of " + tunable.DefaultFile, TakesFile: true},
+			&cli.StringSliceFlag{Name: "set", Usage: "set a tunable, as `KEY=VALUE` with the bare key"},
+			&cli.StringFlag{Name: "timeout", Usage: "wait `TIME` for the link: 15s by default, 0 for ever"},
+			switchFlag("foreground", "stay attached, log to stderr and wait for ever, as for systemd"),
+			&cli.BoolFlag{Name: detachedFlag, Hidden: true},
+		},
+		Action: up,
+	}
+}
+
+func up(c *cli.Context) error {
+	if c.NArg() == 0 {
+		return misusef("name the interface, as in `ipoibd up ib0`")
+	}
+	if err := atMost(c, 1); err != nil {
+		return err
+	}
+	name := c.Args().First()
+	flags, flagsErr := flagSettings(c, name)
+	timeout, timeoutErr := upTimeout(c)
+	if err := cmp.Or(tunable.CheckName(name), flagsErr, timeoutErr); err != nil {
+		return misuse{err}
+	}
+
+	options := daemon.Options{Name: name, File: c.String("config"), Flags: flags, Version: c.App.Version}
+	switch {
+	case c.Bool(detachedFlag):
+		return serveDetached(c.Context, options, timeout)
+	case c.Bool("foreground"):
+		return serveForeground(c.Context, options, timeout)
+	}
+	return detach(c)
+}
+
+func upTimeout(c *cli.Context) (time.Duration, error) {
+	switch {
+	case c.IsSet("timeout"):
+		if timeout, ok := tunable.ParseDuration(c.String("timeout")); ok && timeout >= 0 {
+			return timeout, nil
+		}
+		return 0, fmt.Errorf("--timeout %q is not a time: use one such as 30s, or 0 to wait for ever", c.String("timeout"))
+	case c.Bool("foreground"):
+		return 0, nil
+	}
+	return defaultUpTimeout, nil
+}
+
+// flagSettings checks the options that stand for tunables.
+func flagSettings(c *cli.Context, name string) ([]tunable.Setting, error) {
+	var settings []tunable.Setting
+	for _, assignment := range c.StringSlice("set") {
+		key, value, ok := strings.Cut(assignment, "=")
+		if !ok {
+			return nil, fmt.Errorf("--set %q has no value: write KEY=VALUE, as in --set cm.accept=0", assignment)
+		}
+		key = tunable.Dotted(strings.TrimSpace(key))
+		if strings.HasPrefix(key, tunable.Prefix) {
+			scope, t, err := tunable.ParseName(key)
+			if err != nil {
+				return nil, err
+			}
+			if !scope.Covers(name) {
+				return nil, fmt.Errorf("%s is not for %s: use the bare key, %s", key, name, t.Key)
+			}
+			key = t.Key
+		}
+		settings = append(settings, tunable.Setting{Key: key, Value: value})
+	}
+	for _, flag := range []string{"device", "underlay", "mode", "mtu", "pkey", "netns", "config"} {
+		switch {
+		case !c.IsSet(flag):
+		case c.String(flag) == "":
+			return nil, fmt.Errorf("--%s is empty: give it a value, or leave it out", flag)
+		case flag != "config":
+			settings = append(settings, tunable.Setting{Key: flag, Value: c.String(flag)})
+		}
+	}
+	for _, list := range []struct{ flag, key string }{{"address", "address"}, {"peer", "soft.peers"}} {
+		if c.IsSet(list.flag) {
+			settings = append(settings, tunable.Setting{Key: list.key, Value: strings.Join(c.StringSlice(list.flag), " ")})
+		}
+	}
+
+	for i, s := range settings {
+		t, err := tunable.Lookup(s.Key)
+		if err != nil {
+			return nil, err
+		}
+		if settings[i].Value, err = t.ParseValue(s.Value); err != nil {
+			return nil, err
+		}
+	}
+	chosen := func(t *tunable.Tunable) bool {
+		return slices.ContainsFunc(settings, func(s tunable.Setting) bool { return s.Key == t.Key && s.Value != "" })
+	}
+	if chosen(tunable.Device) && chosen(tunable.Underlay) {
+		return nil, fmt.Errorf("--device and --underlay each choose an adapter: give one")
+	}
+	return settings, nil
+}
+
+// announcement is what `up` has to say of a link that works.
+type announcement struct {
+	Summary string
+	Notices []string
+}
+
+func announce(d *daemon.Daemon) (announcement, error) {
+	status, err1 := d.Status()
+	settings, err2 := d.Tunables()
+	if err := cmp.Or(err1, err2); err != nil {
+		return announcement{}, err
+	}
+	a := announcement{
+		Summary: fmt.Sprintf("%s is up: %s mode, MTU %d, %s", status.Name, status.Mode, status.MTU, describePort(status.Port)),
+		Notices: d.MTUNotices(),
+	}
+	if isLoopback(status.Port) && slices.Contains(settings, tunable.Setting{Key: tunable.Underlay.Key}) {
+		a.Notices = append(a.Notices, fmt.Sprintf(
+			"this host has no RDMA port, so %s reaches this machine only; to reach other hosts, start it with --underlay IFACE", status.Name))
+	}
+	return a, nil
+}
+
+func isLoopback(port ipoib.PortStatus) bool { return port.Adapter == "embedded" && port.Device == "lo" }

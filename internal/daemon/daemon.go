@@ -1,0 +1,235 @@
+// Package daemon runs one interface as a service: it gives it a control socket,
+// follows the tunable file, serves metrics and keeps the log.
+package daemon
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"log/slog"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"runtime"
+	"sync"
+
+	"ipoibd/internal/control"
+	"ipoibd/internal/host"
+	"ipoibd/internal/tunable"
+	"ipoibd/ipoib"
+)
+
+// link is what the daemon needs of an *ipoib.Interface.
+type link interface {
+	WaitUp(context.Context) error
+	SetMode(context.Context, ipoib.Mode) (ipoib.Switch, error)
+	Settings() (ipoib.Settings, error)
+	Tune(func(*ipoib.Settings)) error
+	Status() (ipoib.Status, error)
+	Resolve(context.Context, netip.Addr) (ipoib.Resolution, error)
+	ResolveSA(context.Context, netip.Addr) (ipoib.Resolution, error)
+	FlushNeighbours() error
+	Monitor(context.Context, ...string) (<-chan ipoib.Record, error)
+	Done() <-chan struct{}
+	Err() error
+	Close() error
+}
+
+// Options say what to start.
+type Options struct {
+	Name string
+	// File is the tunable file, which must exist. Empty means the default one,
+	// which need not.
+	File string
+	// Flags beat the file.
+	Flags   []tunable.Setting
+	Version string
+	Log     *Log
+}
+
+// Daemon serves one interface. It is a control.Handler.
+type Daemon struct {
+	link    link
+	config  ipoib.Config
+	version string
+	log     *Log
+	logger  *slog.Logger
+	server  *control.Server
+	watcher *watcher
+
+	stopOnce sync.Once
+	stopErr  error
+	stopped  chan struct{}
+
+	// mu orders changes of tunables. It is never held while a switch is awaited.
+	mu      sync.Mutex
+	file    tunableFile
+	metrics metricsServer
+}
+
+// Start opens the interface and does not wait for its link. On failure it
+// leaves nothing behind.
+func Start(o Options) (*Daemon, error) {
+	return start(o, func(c ipoib.Config) (link, error) { return ipoib.Open(c) })
+}
+
+func start(o Options, open func(ipoib.Config) (link, error)) (*Daemon, error) {
+	path, err := filepath.Abs(cmp.Or(o.File, tunable.DefaultFile))
+	if err != nil {
+		return nil, err
+	}
+	entries, err := tunable.Load(path, o.File != "")
+	if err != nil {
+		return nil, err
+	}
+	values := tunable.Defaults()
+	if err := values.Apply(append(entries.For(o.Name).Settings(), o.Flags...)...); err != nil {
+		return nil, err
+	}
+
+	o.Log.level.Set(values.LogLevel)
+	d := &Daemon{
+		config:  values.Config,
+		version: o.Version,
+		log:     o.Log,
+		logger:  o.Log.Logger(),
+		stopped: make(chan struct{}),
+		file:    tunableFile{path: path, required: o.File != ""},
+	}
+	d.file.remember(entries)
+	d.config.Name, d.config.Settings, d.config.Logger = o.Name, &values.Settings, d.logger
+	if d.link, err = open(d.config); err != nil {
+		return nil, err
+	}
+	d.server = control.NewServer(d)
+	d.metrics.source = d.Status
+	d.watcher = newWatcher(d)
+
+	if err = d.metrics.listenOn(values.MetricsListen); err == nil {
+		err = d.listen()
+	}
+	if err != nil {
+		d.Close()
+		return nil, err
+	}
+	d.watcher.start()
+	return d, nil
+}
+
+// listen opens a control socket in the interface's namespace, and another in
+// the daemon's own if that differs.
+func (d *Daemon) listen() error {
+	serve := func(place control.Place) error {
+		l, err := control.Listen(d.config.Name, place)
+		if err == nil {
+			d.server.Serve(l)
+		}
+		return err
+	}
+	err := host.InNamespace(d.config.Netns, func() error {
+		d.watcher.namespace = currentNamespace()
+		return serve(control.Here)
+	})
+	if err != nil || d.config.Netns == "" || os.SameFile(d.watcher.namespace, currentNamespace()) {
+		return err
+	}
+	return serve(control.Away)
+}
+
+// WaitUp waits for the link to carry traffic. If ctx ends first, the error says
+// what the link waits for.
+func (d *Daemon) WaitUp(ctx context.Context) error { return d.link.WaitUp(ctx) }
+
+// Wait returns when ctx ends, the daemon is told to stop, or the interface ends
+// by itself, which alone is an error.
+func (d *Daemon) Wait(ctx context.Context) error {
+	select {
+	case <-ctx.Done():
+	case <-d.stopped:
+	case <-d.link.Done():
+	}
+	return d.link.Err()
+}
+
+// Down removes the interface and frees every address that the daemon listens
+// on, so that another may start as soon as it returns.
+func (d *Daemon) Down() error {
+	d.stopOnce.Do(func() {
+		d.stopErr = d.link.Close()
+		d.mu.Lock()
+		d.metrics.close()
+		d.mu.Unlock()
+		d.server.StopListening()
+		close(d.stopped)
+	})
+	return d.stopErr
+}
+
+// Close is Down, and then ends the daemon's goroutines.
+func (d *Daemon) Close() error {
+	err := d.Down()
+	d.server.Close()
+	d.watcher.close()
+	return err
+}
+
+// Status describes the interface and the daemon.
+func (d *Daemon) Status() (control.Status, error) {
+	status, err := d.link.Status()
+	if err != nil {
+		return control.Status{}, err
+	}
+	if status.Counters != nil {
+		status.Counters[RefusedClients.Name] = d.server.Refused()
+	}
+	descriptors, _ := os.ReadDir("/proc/self/fd")
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return control.Status{
+		Status:       status,
+		Netns:        d.config.Netns,
+		PID:          os.Getpid(),
+		Version:      d.version,
+		Goroutines:   runtime.NumGoroutine(),
+		Descriptors:  max(0, len(descriptors)-1), // Less the one that listed them.
+		Log:          d.log.Destination(),
+		Config:       d.file.path,
+		ConfigError:  d.file.problem,
+		NeedsRestart: d.file.needsRestart,
+	}, nil
+}
+
+// SetMode switches the mode and waits for the paths to be rebuilt.
+func (d *Daemon) SetMode(ctx context.Context, mode ipoib.Mode) (ipoib.Switch, error) {
+	d.mu.Lock()
+	d.file.overridden(tunable.Mode.Key)
+	d.mu.Unlock()
+	return d.link.SetMode(ctx, mode)
+}
+
+// Resolve looks an address up on the link, or at the subnet administrator.
+func (d *Daemon) Resolve(ctx context.Context, ip netip.Addr, askSA bool) (ipoib.Resolution, error) {
+	if askSA {
+		return d.link.ResolveSA(ctx, ip)
+	}
+	return d.link.Resolve(ctx, ip)
+}
+
+// Flush empties the neighbour table.
+func (d *Daemon) Flush() error { return d.link.FlushNeighbours() }
+
+// Monitor follows the interface's records until ctx ends.
+func (d *Daemon) Monitor(ctx context.Context, classes []string) (<-chan ipoib.Record, error) {
+	return d.link.Monitor(ctx, classes...)
+}
+
+// MTUNotices tells of an MTU ceiling that is above what the mode allows.
+func (d *Daemon) MTUNotices() []string {
+	settings, err1 := d.link.Settings()
+	status, err2 := d.link.Status()
+	if err1 != nil || err2 != nil || status.MaxMTU == 0 || settings.MTU <= status.MaxMTU {
+		return nil
+	}
+	return []string{fmt.Sprintf("%s: the MTU is limited to %d in %s mode; %d is kept as its ceiling",
+		d.config.Name, status.MaxMTU, status.Mode, settings.MTU)}
+}

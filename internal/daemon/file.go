@@ -1,0 +1,123 @@
+package daemon
+
+import (
+	"context"
+	"maps"
+	"slices"
+	"strings"
+
+	"ipoibd/internal/control"
+	"ipoibd/internal/tunable"
+	"ipoibd/ipoib"
+)
+
+// tunableFile is what the daemon remembers of its file, to tell what a save
+// has changed. The path is fixed; the rest is under Daemon.mu.
+type tunableFile struct {
+	path     string
+	required bool
+	// lines keeps a removed line too, so that a file seen half-written flips
+	// nothing when its other half comes back.
+	lines        map[lineKey]line
+	problem      string
+	needsRestart []string
+}
+
+type lineKey struct {
+	scope tunable.Scope
+	key   string
+}
+
+type line struct {
+	value   string
+	removed bool
+}
+
+func (f *tunableFile) remember(entries tunable.Entries) {
+	lines := map[lineKey]line{}
+	for key, old := range f.lines {
+		lines[key] = line{value: old.value, removed: true}
+	}
+	for _, e := range entries {
+		lines[lineKey{e.Scope, e.Key}] = line{value: e.Value}
+	}
+	f.lines = lines
+}
+
+// isNew reports whether a line says something else than it last did. Comparing
+// lines, not outcomes, keeps a default from taking over from a removed line.
+func (f *tunableFile) isNew(e tunable.Entry) bool {
+	old, known := f.lines[lineKey{e.Scope, e.Key}]
+	return !known || old.value != e.Value
+}
+
+// overridden notes a change by other means. A line that was absent at the time
+// is a new wish when it returns.
+func (f *tunableFile) overridden(key string) {
+	maps.DeleteFunc(f.lines, func(k lineKey, l line) bool { return l.removed && k.key == key })
+}
+
+// Reload applies every key of the daemon's file, and waits for a change of mode.
+func (d *Daemon) Reload(ctx context.Context) (control.Change, error) {
+	change, err := d.applyFile(func(tunable.Entry) bool { return true })
+	if i := slices.IndexFunc(change.Applied, hasKey(tunable.Mode.Key)); i >= 0 {
+		switched, err := d.link.SetMode(ctx, ipoib.Mode(change.Applied[i].Value))
+		change.Notices = append(change.Notices, SwitchNotices(d.config.Name, switched)...)
+		return change, err
+	}
+	return change, err
+}
+
+// Reread applies every key of the daemon's file, with the log as its report.
+func (d *Daemon) Reread() { _, _ = d.applyFile(func(tunable.Entry) bool { return true }) }
+
+// fileSaved applies the lines that have changed.
+func (d *Daemon) fileSaved() { _, _ = d.applyFile(d.file.isNew) }
+
+// applyFile checks the whole file, applies the wanted ones among the entries
+// that decide this interface, and logs the outcome.
+func (d *Daemon) applyFile(wanted func(tunable.Entry) bool) (control.Change, error) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	change, err := d.applyFileLocked(wanted)
+	problem := ""
+	if err != nil {
+		problem = err.Error()
+	}
+	if problem != d.file.problem {
+		for cause := range strings.Lines(problem) {
+			d.logger.Error("tunable file not applied", "error", strings.TrimSpace(cause))
+		}
+	}
+	d.file.problem = problem
+	for _, notice := range change.Notices {
+		d.logger.Warn(notice)
+	}
+	return change, err
+}
+
+func (d *Daemon) applyFileLocked(wanted func(tunable.Entry) bool) (control.Change, error) {
+	entries, err := tunable.Load(d.file.path, d.file.required)
+	if err != nil {
+		return control.Change{}, err
+	}
+	var chosen tunable.Entries
+	var stillWaiting []string
+	for _, e := range entries.For(d.config.Name) {
+		if wanted(e) {
+			chosen = append(chosen, e)
+		} else if slices.Contains(d.file.needsRestart, e.Key) {
+			stillWaiting = append(stillWaiting, e.Key)
+		}
+	}
+	live, later, err := d.sort(chosen.Settings())
+	if err == nil {
+		err = d.applyLocked(live)
+	}
+	if err != nil {
+		return control.Change{}, err
+	}
+	d.file.remember(entries)
+	d.file.needsRestart = slices.Concat(stillWaiting, later)
+	return control.Change{Applied: live, Notices: d.notices(live, later)}, nil
+}

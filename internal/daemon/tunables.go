@@ -1,0 +1,163 @@
+package daemon
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+
+	"ipoibd/internal/control"
+	"ipoibd/internal/tunable"
+	"ipoibd/ipoib"
+)
+
+// Tunables returns the present value of every tunable.
+func (d *Daemon) Tunables() ([]tunable.Setting, error) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	values, err := d.valuesLocked()
+	if err != nil {
+		return nil, err
+	}
+	settings := make([]tunable.Setting, len(tunable.All))
+	for i, t := range tunable.All {
+		settings[i] = tunable.Setting{Key: t.Key, Value: t.Get(&values)}
+	}
+	return settings, nil
+}
+
+func (d *Daemon) valuesLocked() (tunable.Values, error) {
+	settings, err := d.link.Settings()
+	return tunable.Values{Config: d.config, Settings: settings, LogLevel: d.log.level.Level(), MetricsListen: d.metrics.address}, err
+}
+
+// Set applies all the settings or none, and waits for a change of mode.
+func (d *Daemon) Set(ctx context.Context, settings []tunable.Setting) (control.Change, error) {
+	live, later, err := d.sort(settings)
+	if err != nil {
+		return control.Change{}, err
+	}
+	if len(later) > 0 {
+		return control.Change{}, fmt.Errorf("%s is read only at start: set it in %s or with `ipoibd up --set`, and restart %s",
+			later[0], d.file.path, d.config.Name)
+	}
+	return d.command(ctx, live, nil)
+}
+
+// Load is Set, except that what needs a restart is only reported.
+func (d *Daemon) Load(ctx context.Context, settings []tunable.Setting) (control.Change, error) {
+	live, later, err := d.sort(settings)
+	if err != nil {
+		return control.Change{}, err
+	}
+	return d.command(ctx, live, later)
+}
+
+// sort checks settings and parts the live ones from the keys that could change
+// only with a restart. A start-only key that keeps its value is neither.
+func (d *Daemon) sort(settings []tunable.Setting) (live []tunable.Setting, later []string, err error) {
+	started := tunable.Values{Config: d.config}
+	for _, s := range settings {
+		t, err := tunable.Lookup(s.Key)
+		if err != nil {
+			return nil, nil, err
+		}
+		if s.Value, err = t.Canonical(s.Value); err != nil {
+			return nil, nil, err
+		}
+		if t.Live {
+			live = append(slices.DeleteFunc(live, hasKey(s.Key)), s)
+		} else if s.Value != t.Get(&started) {
+			later = append(later, s.Key)
+		}
+	}
+	return live, later, nil
+}
+
+func hasKey(key string) func(tunable.Setting) bool {
+	return func(s tunable.Setting) bool { return s.Key == key }
+}
+
+// command applies live settings for a client. The mode goes last and apart,
+// since the client waits for it.
+func (d *Daemon) command(ctx context.Context, live []tunable.Setting, later []string) (control.Change, error) {
+	d.mu.Lock()
+	err := d.applyLocked(slices.DeleteFunc(slices.Clone(live), hasKey(tunable.Mode.Key)))
+	if err == nil {
+		for _, s := range live {
+			d.file.overridden(s.Key)
+		}
+	}
+	d.mu.Unlock()
+	if err != nil {
+		return control.Change{}, err
+	}
+
+	var switched ipoib.Switch
+	if i := slices.IndexFunc(live, hasKey(tunable.Mode.Key)); i >= 0 {
+		if switched, err = d.link.SetMode(ctx, ipoib.Mode(live[i].Value)); err != nil {
+			return control.Change{}, err
+		}
+	}
+	return control.Change{Applied: live, Notices: append(d.notices(live, later), SwitchNotices(d.config.Name, switched)...)}, nil
+}
+
+// applyLocked puts checked, live settings into force: all of them, or none.
+func (d *Daemon) applyLocked(settings []tunable.Setting) error {
+	if len(settings) == 0 {
+		return nil
+	}
+	before, err := d.valuesLocked()
+	if err != nil {
+		return err
+	}
+	after := before
+	if err := after.Apply(settings...); err != nil {
+		return err
+	}
+	if err = d.metrics.listenOn(after.MetricsListen); err == nil {
+		err = d.link.Tune(func(s *ipoib.Settings) {
+			// `ipoibd mode` or `ip link` may have changed s since it was read.
+			now := tunable.Values{Settings: *s}
+			_ = now.Apply(settings...) // They applied above.
+			*s = now.Settings
+		})
+	}
+	if err != nil {
+		if err := d.metrics.listenOn(before.MetricsListen); err != nil {
+			d.logger.Error("metrics are off", "error", err)
+		}
+		return err
+	}
+	d.log.level.Set(after.LogLevel)
+	for _, s := range settings {
+		if t, err := tunable.Lookup(s.Key); err == nil && t.Get(&before) != s.Value {
+			d.logger.Info("tunable changed", "key", s.Key, "value", s.Value)
+		}
+	}
+	return nil
+}
+
+func (d *Daemon) notices(applied []tunable.Setting, later []string) []string {
+	var notices []string
+	if slices.ContainsFunc(applied, hasKey(tunable.MTU.Key)) {
+		notices = d.MTUNotices()
+	}
+	for _, key := range later {
+		notices = append(notices, fmt.Sprintf("%s: %s is read only at start, and needs a restart to change", d.config.Name, key))
+	}
+	return notices
+}
+
+// SwitchNotices names the peers that a change of mode stopped waiting for.
+func SwitchNotices(name string, s ipoib.Switch) []string {
+	var notices []string
+	for _, peer := range s.Unanswered {
+		who := peer.LinkAddress
+		if len(peer.Addresses) > 0 {
+			who = strings.Trim(fmt.Sprint(peer.Addresses), "[]")
+		}
+		notices = append(notices, fmt.Sprintf("%s: no answer yet from %s; its traffic goes on over UD", name, who))
+	}
+	return notices
+}

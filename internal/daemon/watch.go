@@ -1,0 +1,155 @@
+package daemon
+
+import (
+	"errors"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/fsnotify/fsnotify"
+
+	"ipoibd/internal/tunable"
+)
+
+// settleTime is the quiet that marks the end of a save.
+const settleTime = 150 * time.Millisecond
+
+// watcher follows the tunable file, and the names of the interface's network
+// namespace. They share an inotify instance, of which a user has only 128.
+type watcher struct {
+	daemon    *Daemon
+	namespace os.FileInfo
+	notify    *fsnotify.Watcher
+	done      chan struct{}
+
+	// steps are the paths whose change alters what the file reads as; in
+	// dropInFolders any new drop-in does.
+	steps, dropInFolders map[string]bool
+	namespaceNames       []string
+}
+
+func newWatcher(d *Daemon) *watcher { return &watcher{daemon: d, done: make(chan struct{})} }
+
+func (w *watcher) start() {
+	var err error
+	if w.notify, err = fsnotify.NewWatcher(); err != nil {
+		w.daemon.logger.Warn("saving the tunable file will not apply it: raise fs.inotify.max_user_instances, or use `ipoibd sysctl -p`", "error", err)
+		return
+	}
+	w.namespaceNames = namesOf(w.namespace)
+	w.aim()
+	w.daemon.fileSaved() // In case it was saved since the daemon read it.
+	go w.run()
+}
+
+func (w *watcher) close() {
+	if w.notify != nil {
+		w.notify.Close()
+		<-w.done
+	}
+}
+
+func (w *watcher) run() {
+	defer close(w.done)
+	var settled <-chan time.Time
+	for {
+		select {
+		case event, open := <-w.notify.Events:
+			if !open {
+				return
+			}
+			name := filepath.Clean(event.Name)
+			if event.Has(fsnotify.Remove) && slices.Contains(w.namespaceNames, name) {
+				w.checkNamespace()
+			}
+			if w.steps[name] || w.dropInFolders[filepath.Dir(name)] && tunable.IsDropIn(filepath.Base(name)) {
+				settled = time.After(settleTime)
+			}
+		case _, open := <-w.notify.Errors: // Events were lost.
+			if !open {
+				return
+			}
+			settled = time.After(settleTime)
+		case <-settled:
+			w.aim()
+			w.daemon.fileSaved()
+		}
+	}
+}
+
+func (w *watcher) checkNamespace() {
+	if w.namespaceNames = namesOf(w.namespace); len(w.namespaceNames) == 0 && !isInhabited(w.namespace) {
+		w.daemon.logger.Info("the network namespace was deleted, so the interface goes too")
+		_ = w.daemon.Down() // Close reports its error.
+	}
+}
+
+// aim sets the watches afresh, since a save may have replaced any folder or
+// link on the way to a file.
+func (w *watcher) aim() {
+	for _, path := range w.notify.WatchList() {
+		_ = w.notify.Remove(path) // It may be gone already.
+	}
+	w.steps, w.dropInFolders = map[string]bool{}, map[string]bool{}
+	file := w.daemon.file.path
+	// The file is watched itself too, in case it is a mount from elsewhere.
+	w.add(w.follow(file))
+	for _, folder := range tunable.Folders(file) {
+		folder = w.follow(folder)
+		w.dropInFolders[folder] = true
+		w.add(folder)
+	}
+	dropIns, _ := tunable.DropIns(file) // Reading the file reports this error.
+	for _, dropIn := range dropIns {
+		w.follow(dropIn)
+	}
+	for _, name := range w.namespaceNames {
+		w.add(filepath.Dir(name))
+	}
+}
+
+// follow resolves a path as the kernel would, and watches each link on the way
+// and the place where the walk ends, which may be a missing folder.
+func (w *watcher) follow(path string) string {
+	const maxLinks = 40
+	at, rest, links := "/", strings.Split(path, "/"), 0
+	for len(rest) > 0 && links < maxLinks {
+		next := filepath.Join(at, rest[0])
+		rest = rest[1:]
+		if target, err := os.Readlink(next); err == nil {
+			w.watchStep(next)
+			links++
+			rest = append(strings.Split(target, "/"), rest...)
+			if filepath.IsAbs(target) {
+				at = "/"
+			}
+			continue
+		}
+		at = next
+		if _, err := os.Lstat(at); err != nil {
+			break
+		}
+	}
+	if at == os.DevNull { // It masks a file, and is written to all day.
+		return ""
+	}
+	w.watchStep(at)
+	return at
+}
+
+// watchStep watches a path through its folder, and that folder's own fate.
+func (w *watcher) watchStep(path string) {
+	w.steps[path], w.steps[filepath.Dir(path)] = true, true
+	w.add(filepath.Dir(path))
+}
+
+func (w *watcher) add(path string) {
+	if _, err := os.Lstat(path); err != nil {
+		return
+	}
+	if err := w.notify.Add(path); err != nil && !errors.Is(err, os.ErrNotExist) && !errors.Is(err, fsnotify.ErrClosed) {
+		w.daemon.logger.Warn("cannot watch for changes: apply them with `ipoibd sysctl -p`", "path", path, "error", err)
+	}
+}
