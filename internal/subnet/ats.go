@@ -59,7 +59,9 @@ func (c *Client) PublishAddress(slot int, ip netip.Addr, now time.Time, done fun
 // WithdrawAddress deletes what PublishAddress recorded.
 func (c *Client) WithdrawAddress(slot int, ip netip.Addr, now time.Time) {
 	c.submit(lane{serviceID: atsID(slot)}, now, func() *step {
-		return &step{mad.SA{Method: mad.Delete, Mask: withdrawMask, Record: c.atsRecord(slot, ip)}, ignoreAnswer}
+		request := mad.SA{Method: mad.Delete, Mask: withdrawMask, Record: c.atsRecord(slot, ip)}
+		// A refusal means that the record is gone already.
+		return &step{request, func(mad.SA, error, time.Time) *step { return nil }}
 	})
 }
 

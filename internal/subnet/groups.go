@@ -166,19 +166,28 @@ func (c *Client) checkRate(group mad.MCMemberRecord) error {
 
 // Leave gives up a membership, once the joins asked before it have ended.
 func (c *Client) Leave(mgid wire.GID, m Membership, now time.Time) {
-	state := mad.FullMember
-	if m == SendOnly {
-		state = mad.SendOnlyFullMember | mad.SendOnlyNonMember
+	// One bit at a time, since naming one that is not held fails them all. Full
+	// membership goes last: if OpenSM's last full member keeps state 8, OpenSM
+	// drops that port anyway, and then keeps the empty group for ever.
+	states := []mad.JoinState{mad.SendOnlyNonMember, mad.SendOnlyFullMember}
+	if m != SendOnly {
+		states = append(states, mad.FullMember)
 	}
-	c.submit(lane{mgid: mgid}, now, func() *step {
-		held := c.held[mgid] & state
-		c.forget(mgid, state)
-		if held == 0 || c.port.KernelIPoIB {
-			return nil
+	c.submit(lane{mgid: mgid}, now, func() *step { return c.leave(mgid, states) })
+}
+
+func (c *Client) leave(mgid wire.GID, states []mad.JoinState) *step {
+	for i, state := range states {
+		held := c.held[mgid]&state != 0
+		if c.forget(mgid, state); !held || c.port.KernelIPoIB {
+			continue
 		}
-		record := mad.MCMemberRecord{MGID: mgid, PortGID: c.port.GID, JoinState: held}
-		return &step{mad.SA{Method: mad.Delete, Mask: leaveMask, Record: record}, ignoreAnswer}
-	})
+		record := mad.MCMemberRecord{MGID: mgid, PortGID: c.port.GID, JoinState: state}
+		request := mad.SA{Method: mad.Delete, Mask: leaveMask, Record: record}
+		// A refusal means that the membership is gone already.
+		return &step{request, func(mad.SA, error, time.Time) *step { return c.leave(mgid, states[i+1:]) }}
+	}
+	return nil
 }
 
 func (c *Client) forget(mgid wire.GID, state mad.JoinState) {
@@ -186,6 +195,3 @@ func (c *Client) forget(mgid wire.GID, state mad.JoinState) {
 		delete(c.held, mgid)
 	}
 }
-
-// ignoreAnswer suits a deletion: a refusal means that the record is gone already.
-func ignoreAnswer(mad.SA, error, time.Time) *step { return nil }

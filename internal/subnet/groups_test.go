@@ -90,15 +90,18 @@ func TestRequestsForOneGroupKeepTheirOrder(t *testing.T) {
 	a.askJoin(someGroup, Member)
 	a.Leave(someGroup, Member, a.now)
 	again := a.askJoin(someGroup, Member)
+	a.askJoin(someGroup, SendOnly)
 	a.Leave(someGroup, SendOnly, a.now)
 	a.Leave(someGroup, SendOnly, a.now)
 
 	a.admit(a.takeMember(mad.Set, 0x10083, 8))
 	a.admit(a.takeMember(mad.Set, 0x10083, 1))
+	a.admit(a.takeMember(mad.Delete, 0x10003, 8))
 	a.takeMember(mad.Delete, 0x10003, 1) // lost
 	a.run(firstRetry)
 	a.admit(a.takeMember(mad.Delete, 0x10003, 1))
 	a.admit(a.takeMember(mad.Set, 0x10083, 1))
+	a.admit(a.takeMember(mad.Set, 0x10083, 8))
 	a.admit(a.takeMember(mad.Delete, 0x10003, 8))
 	again.want(t, nil)
 	a.wantIdle()

@@ -33,8 +33,9 @@ type Subnet interface {
 	SetPort(info verbs.PortInfo, pkey wire.PKey)
 	// Join may be repeated; one Leave undoes all joins of the same kind.
 	Join(mgid wire.GID, m Membership, now time.Time, done func(Group, error, time.Time))
-	// Leave does nothing while the kernel's IPoIB shares the port, since the
-	// administrator keeps one membership for both and does not count.
+	// Leave as Member ends a SendOnly membership too. It does nothing while the
+	// kernel's IPoIB shares the port, since the administrator keeps one
+	// membership for both and does not count.
 	Leave(mgid wire.GID, m Membership, now time.Time)
 	Path(dgid wire.GID, now time.Time, done func(verbs.Path, error, time.Time))
 
