@@ -6,13 +6,16 @@ import (
 	"net/netip"
 )
 
+// minVectorLen is the least input that repays a call of the vector code.
+const minVectorLen = 256
+
 // Checksum returns the one's-complement sum (RFC 1071) of initial and b, folded
 // but not inverted. Sums chain only across pieces of even length.
 func Checksum(b []byte, initial uint16) uint16 {
 	// The sum is the same in either byte order but for a swap at the end, so
 	// take the order that our processors load without one.
 	sum := uint64(bits.ReverseBytes16(initial))
-	if len(b) >= minVectorLen {
+	if len(b) >= minVectorLen && hasVectors {
 		b, sum = sumVectors(b, sum)
 	}
 	return bits.ReverseBytes16(fold(sumWords(b, sum)))

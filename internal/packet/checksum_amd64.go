@@ -3,14 +3,15 @@ package packet
 import "golang.org/x/sys/cpu"
 
 const (
-	minVectorLen = 256 // shorter input does not repay the call
 	vectorStep   = 64
 	maxVectorLen = 64 << 10 // keeps biasedSumAVX2 within 32 bits
 )
 
+var hasVectors = cpu.X86.HasAVX2
+
 // sumVectors adds the bulk of b to a small sum, and returns the rest of b.
 func sumVectors(b []byte, sum uint64) ([]byte, uint64) {
-	for cpu.X86.HasAVX2 && len(b) >= vectorStep {
+	for len(b) >= vectorStep {
 		n := min(len(b), maxVectorLen) &^ (vectorStep - 1)
 		sum += uint64(int(biasedSumAVX2(b[:n])) + n/2*0x8000)
 		b = b[n:]

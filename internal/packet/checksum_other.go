@@ -2,8 +2,6 @@
 
 package packet
 
-import "math"
-
-const minVectorLen = math.MaxInt
+const hasVectors = false
 
 func sumVectors(b []byte, sum uint64) ([]byte, uint64) { return b, sum }

@@ -10,9 +10,9 @@ const (
 	maxUDPSegments = 64 // the most that every kernel takes
 	flowBits       = 8
 
-	// A lone packet this long has its checksum verified here too: it is in the
-	// cache now, and the kernel's own pass over it is slower.
-	minVerifiedAlone = 4096
+	// A lone packet this long has its checksum verified here too, where vector
+	// code does that faster than the kernel would.
+	minVerifiedAlone = 8192
 )
 
 // Merged is a packet for the host: Header followed by all of Payloads, with one
@@ -189,7 +189,7 @@ func (m *Merger) Next(out *Merged) bool {
 	r := &m.runs[m.emitted]
 	m.emitted++
 	first := m.packets[r.first].ip
-	if r.count == 1 && (r.headers == 0 || r.length < minVerifiedAlone || !r.verify(first)) {
+	if r.count == 1 && (r.headers == 0 || r.length < minVerifiedAlone || !hasVectors || !r.verify(first)) {
 		m.payloads[0] = first
 		*out = Merged{Payloads: m.payloads[:1]}
 		return true
