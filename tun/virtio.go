@@ -13,6 +13,10 @@ import (
 // size, checksum start and checksum offset.
 const virtioLen = 10
 
+// likelyHeadersLen stands in for an unknown header length. Given 0, older kernels
+// want the whole packet in contiguous memory, which a large one may not get.
+const likelyHeadersLen = 128
+
 var native = binary.NativeEndian
 
 func parseVirtio(b []byte) packet.Offload {
@@ -45,8 +49,12 @@ func appendVirtio(b []byte, m *packet.Merged) []byte {
 	default:
 		kind = unix.VIRTIO_NET_HDR_GSO_TCPV6
 	}
+	headers := len(m.Header)
+	if headers == 0 {
+		headers = min(len(m.Payloads[0]), likelyHeadersLen)
+	}
 	b = append(b, flags, kind)
-	b = native.AppendUint16(b, uint16(len(m.Header)))
+	b = native.AppendUint16(b, uint16(headers))
 	b = native.AppendUint16(b, uint16(m.SegmentSize))
 	b = native.AppendUint16(b, uint16(m.ChecksumStart))
 	return native.AppendUint16(b, uint16(m.ChecksumOffset))
