@@ -57,8 +57,8 @@ func record(t *testing.T, infiniBand bool, messages []Message) (pcaptest.File, [
 }
 
 func TestTsharkDecodesOurFramesAsItDoesTheWire(t *testing.T) {
-	content := []string{"infiniband.bth.opcode", "infiniband.bth.destqp", "infiniband.deth.srcqp", "infiniband.mad.attributeid",
-		"arp.opcode", "icmp.type", "icmpv6.type", "_ws.expert.message"}
+	content := []string{"infiniband.bth.destqp", "infiniband.deth.srcqp", "infiniband.mad.attributeid",
+		"arp.opcode", "icmp.type", "icmpv6.type"}
 	var messages []Message
 	var want []map[string]string
 	for _, name := range []string{"arp.pcap", "nd.pcap", "connect.pcap"} {
@@ -86,9 +86,9 @@ func TestTsharkDecodesOurFramesAsItDoesTheWire(t *testing.T) {
 				sent = append(sent, m)
 			}
 			file, firsts := record(t, link.from == "", sent)
-			got := file.Tshark(t, append([]string{"_ws.malformed", "frame.time_epoch"}, content...)...)
+			got := file.Tshark(t, append([]string{"_ws.expert.message", "frame.time_epoch"}, content...)...)
 			for i, frame := range got {
-				if frame["_ws.malformed"] != "" {
+				if frame["_ws.expert.message"] != "" {
 					t.Errorf("frame %d: %v", i+1, frame)
 				}
 				if frame["frame.time_epoch"] != "1767355200.250000000" {
@@ -108,7 +108,7 @@ func TestTsharkDecodesOurFramesAsItDoesTheWire(t *testing.T) {
 
 func TestMessagesOfAnySizeComeBackWhole(t *testing.T) {
 	for _, infiniBand := range []bool{true, false} {
-		for _, size := range []int{0, 1, 4095, 4096, 4097, 8192, wire.MaxMessage} {
+		for _, size := range []int{0, 1, 4097, maxPayload - 1, maxPayload, maxPayload + 1, wire.MaxMessage} {
 			payload := bytes.Repeat([]byte{1, 2, 3, 4, 5, 6, 7}, size)[:size]
 			file, _ := record(t, infiniBand, []Message{{Time: noon, Connected: true, Payload: payload}})
 			got, _ := labMessages(file)
@@ -118,6 +118,21 @@ func TestMessagesOfAnySizeComeBackWhole(t *testing.T) {
 			if last := file.Frames[len(file.Frames)-1].Opcode; last != pcaptest.SendLast && last != pcaptest.SendOnly {
 				t.Errorf("InfiniBand %t: %d bytes end with opcode %#x", infiniBand, size, last)
 			}
+		}
+	}
+}
+
+func TestLargeUDPPacketIsNotMalformed(t *testing.T) {
+	const length = 60000
+	from, to := netip.MustParseAddr("10.0.0.1"), netip.MustParseAddr("10.0.0.2")
+	message := appendIPv4(wire.AppendHeader(nil, wire.TypeIPv4), from, to, length)
+	message = be.AppendUint16(append(message, 0x9c, 0x40, 0x9c, 0x41), length)
+	message = append(message, make([]byte, length-6)...)
+	for _, infiniBand := range []bool{true, false} {
+		file, _ := record(t, infiniBand, []Message{{Time: noon, Connected: true, Payload: message}})
+		got := file.Tshark(t, "_ws.malformed", "ip.dst", "data.len")[0]
+		if got["_ws.malformed"] != "" || got["ip.dst"] != "10.0.0.2" || got["data.len"] != "59992" {
+			t.Errorf("InfiniBand %t: %v", infiniBand, got)
 		}
 	}
 }

@@ -1,9 +1,10 @@
 // Package capture dresses messages up as packets that Wireshark can decode.
 //
 // The daemon sees whole messages and not the wire, so the frames are a
-// reconstruction: payloads, addresses and keys are real, while sequence numbers,
-// MAC addresses and the cutting of long messages are made up, and there are no
-// acknowledgements.
+// reconstruction: payloads, addresses and keys are real, sequence numbers and MAC
+// addresses are made up, and there are no acknowledgements. A connection's
+// message is not cut at the path MTU, because Wireshark does not put the parts
+// together again and calls a cut UDP packet malformed.
 package capture
 
 import (
@@ -43,9 +44,11 @@ const (
 	opSendOnly   = 0x04
 	opUDSendOnly = 0x64
 
-	maxPayload = 4096
-	icrcLen    = 4
-	hopLimit   = 64
+	// maxPayload keeps every frame within the 65535 bytes that readers expect.
+	maxPayload = 65456
+
+	icrcLen  = 4
+	hopLimit = 64
 	// unknownQPN stands in for 0, which would be decoded as subnet management.
 	unknownQPN wire.QPN = 0xfffffe
 )
@@ -60,8 +63,8 @@ type Framer struct {
 // frames that hold RoCEv2.
 func NewFramer(infiniBand bool) *Framer { return &Framer{infiniBand: infiniBand} }
 
-// Frames emits a message's frames, which emit may keep. A datagram takes one; a
-// connection's message, one for each 4096 bytes.
+// Frames emits a message's frames, which emit may keep. Only a connection's
+// very largest messages take more than one.
 func (f *Framer) Frames(m Message, emit func(frame []byte)) {
 	rest := m.Payload
 	for first := true; first || len(rest) > 0; first = false {

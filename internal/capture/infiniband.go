@@ -11,9 +11,10 @@ const (
 	grhLen  = 40
 	vcrcLen = 2
 
-	lrhNextBTH = 2
-	lrhNextGRH = 3
-	grhNextBTH = 0x1b
+	lrhMaxWords = 0x7ff
+	lrhNextBTH  = 2
+	lrhNextGRH  = 3
+	grhNextBTH  = 0x1b
 )
 
 // erfRecord wraps a transport packet as an InfiniBand link would, with a GRH
@@ -32,7 +33,7 @@ func erfRecord(m Message, packet []byte) []byte {
 	b = be.AppendUint16(append(b, 0, 0), uint16(length+vcrcLen))
 
 	b = be.AppendUint16(append(b, 0, next), uint16(m.To.LID))
-	b = be.AppendUint16(be.AppendUint16(b, uint16(length/4)), uint16(m.From.LID))
+	b = be.AppendUint16(be.AppendUint16(b, uint16(min(length/4, lrhMaxWords))), uint16(m.From.LID))
 	invariant := invariantLocal(b[erfLen:])
 	if global {
 		b = appendGlobal(b, m.From.GID, m.To.GID, grhNextBTH, len(packet)+icrcLen)

@@ -40,7 +40,8 @@ func NewWriter(w io.Writer, infiniBand bool) (*Writer, error) {
 func (w *Writer) Write(t time.Time, frame []byte) error {
 	b := le.AppendUint32(le.AppendUint32(w.record[:0], uint32(t.Unix())), uint32(t.Nanosecond()))
 	b = le.AppendUint32(le.AppendUint32(b, uint32(len(frame))), uint32(len(frame)))
-	w.record = append(b, frame...)
-	_, err := w.w.Write(w.record)
+	b = append(b, frame...)
+	w.record = b
+	_, err := w.w.Write(b)
 	return err
 }

@@ -99,7 +99,7 @@ func Read(t testing.TB, name string, data []byte) File {
 
 func (f *Frame) readERF() {
 	lrh := f.Raw[16:]
-	length := int(be.Uint16(lrh[4:])&0x7ff) * 4
+	length := int(be.Uint16(f.Raw[14:])) - 2 // on the wire, less the VCRC
 	f.Raw = lrh[:length+2]
 	f.DstLID, f.SrcLID = wire.LID(be.Uint16(lrh[2:])), wire.LID(be.Uint16(lrh[6:]))
 	switch b := lrh[8:length]; lrh[1] & 3 {
