@@ -43,7 +43,7 @@ func TestRequestsAreChecked(t *testing.T) {
 				want := map[verbs.LinkLayer]string{verbs.InfiniBand: test.infiniBand, verbs.Ethernet: test.roce}[f.link]
 				if f.wantExchange(want); want != "REP" {
 					b.wantCount(stats.ConnectionsRefused, 1)
-					b.wantQPs(0)
+					b.wantQueuePairs(0)
 				}
 			})
 		})
@@ -100,7 +100,7 @@ func TestDataStandsInForTheRTU(t *testing.T) {
 		used, unused := a.connect(b), a.connect(b)
 		used.carries()
 		f.run(4 * time.Second)
-		b.wantQPs(1)
+		b.wantQueuePairs(1)
 		b.wantCount(stats.ConnectionsAccepted, 1)
 		if wantErr(t, unused.Err(), ErrDisconnected, "gave up"); !used.carries() {
 			t.Error("the connection that carried data is gone")
@@ -134,7 +134,7 @@ func TestLimitHoldsInEachDirection(t *testing.T) {
 
 		in.Close(f.now)
 		f.addHost().connect(b) // a lingering connection makes way
-		b.wantQPs(2)
+		b.wantQueuePairs(2)
 	})
 }
 
@@ -163,7 +163,7 @@ func TestLingeringConnectionsAreEvictedFirst(t *testing.T) {
 		for range 3 * maxPerOpener {
 			a.connect(b).Close(f.now)
 		}
-		if b.wantQPs(maxPerOpener); !oldest.carries() {
+		if b.wantQueuePairs(maxPerOpener); !oldest.carries() {
 			t.Error("a live connection was evicted")
 		}
 	})
@@ -174,7 +174,7 @@ func TestDropAccepted(t *testing.T) {
 		out, in, half := b.connect(a), a.connect(b), a.dial(b)
 		f.run(latency)
 		b.DropAccepted(f.now)
-		b.wantQPs(1)
+		b.wantQueuePairs(1)
 		f.run(10 * latency)
 		wantErr(t, in.Err(), ErrDisconnected, "by the peer")
 		if wantErr(t, half.Err(), ErrDisconnected, "REJ"); !out.carries() {

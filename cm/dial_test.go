@@ -35,11 +35,11 @@ func TestWholeLife(t *testing.T) {
 		f.run(10 * time.Second)
 		c.Close(f.now)
 		c.Close(f.now)
-		a.wantQPs(0)
+		a.wantQueuePairs(0)
 		f.run(900 * time.Millisecond)
-		b.wantQPs(1)
+		b.wantQueuePairs(1)
 		f.run(200 * time.Millisecond)
-		b.wantQPs(0)
+		b.wantQueuePairs(0)
 		f.wantExchange("REQ REP RTU DREQ DREP")
 		if a.stats != counted(stats.ConnectionsOpened) || b.stats != counted(stats.ConnectionsAccepted) || c.Ready() {
 			t.Errorf("counted %v and %v", a.stats, b.stats)
@@ -70,7 +70,7 @@ func TestCrossingDisconnects(t *testing.T) {
 		c.Close(f.now)
 		f.run(2 * time.Second)
 		f.wantExchange("DREQ DREQ DREP DREP")
-		b.wantQPs(0)
+		b.wantQueuePairs(0)
 		a.wantDrops(stats.DropStrayMAD, 0)
 		b.wantDrops(stats.DropStrayMAD, 0)
 	})
@@ -143,7 +143,7 @@ func TestRestartedPeerThatReusesItsQueuePair(t *testing.T) {
 				t.Error("the new connection does not work")
 			}
 			f.wantExchange("REQ DREQ REJ10 DREP REQ REP RTU")
-			b.wantQPs(1)
+			b.wantQueuePairs(1)
 		})
 	})
 	t.Run("acceptor", func(t *testing.T) {
@@ -178,7 +178,7 @@ func TestAdapterFailures(t *testing.T) {
 		wantErr(t, c.Err(), ErrBroken, "memory")
 		f.run(2 * time.Second)
 		f.wantExchange("REQ REP RTU DREQ DREP")
-		a.wantQPs(1) // until its owner closes it
+		a.wantQueuePairs(1) // until its owner closes it
 
 		a.noQP = cause
 		_, err := a.tryDial(b)

@@ -273,7 +273,7 @@ func (h *host) wantDrops(d stats.Drop, want uint64) {
 	}
 }
 
-func (h *host) wantQPs(want int) {
+func (h *host) wantQueuePairs(want int) {
 	h.fabric.t.Helper()
 	if len(h.qps) != want {
 		h.fabric.t.Errorf("the host has %d queue pairs, want %d", len(h.qps), want)

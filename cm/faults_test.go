@@ -53,18 +53,18 @@ func TestConnectionSurvivesAnyOneFault(t *testing.T) {
 		}
 		f.run(time.Second)
 		b.wantCount(stats.ConnectionsAccepted, 1)
-		if b.wantQPs(1); !c.carries() {
+		if b.wantQueuePairs(1); !c.carries() {
 			t.Fatal("the ends do not agree")
 		}
 		c.Close(f.now)
 		f.run(1500 * time.Millisecond)
-		a.wantQPs(0)
-		b.wantQPs(0)
+		a.wantQueuePairs(0)
+		b.wantQueuePairs(0)
 
 		// Whatever is still on its way must not harm the next connection.
 		next := a.connect(b)
 		f.run(time.Minute)
-		if b.wantQPs(1); !next.Ready() || !next.carries() || c.changes != 1 {
+		if b.wantQueuePairs(1); !next.Ready() || !next.carries() || c.changes != 1 {
 			t.Errorf("after %d changes of the first connection, the second has %v", c.changes, next.Err())
 		}
 		a.wantCount(stats.ConnectionsFailed, 0)
@@ -81,7 +81,7 @@ func TestRefusalSurvivesAnyOneFault(t *testing.T) {
 			t.Errorf("%d changes, ending in %v", c.changes, c.Err())
 		}
 		a.wantCount(stats.ConnectionsFailed, 1)
-		b.wantQPs(0)
+		b.wantQueuePairs(0)
 	})
 }
 
@@ -90,7 +90,7 @@ func TestAbandonedHandshakeSurvivesAnyOneFault(t *testing.T) {
 		c := a.dial(b)
 		c.Close(f.now)
 		f.run(time.Second)
-		if b.wantQPs(0); c.changes != 0 {
+		if b.wantQueuePairs(0); c.changes != 0 {
 			t.Error("the owner heard of its own Close")
 		}
 		b.wantCount(stats.ConnectionsAccepted, 0)
@@ -105,7 +105,7 @@ func TestIdleCloseSurvivesAnyOneFault(t *testing.T) {
 			t.Errorf("ended with %v, or the peer stopped receiving at once", c.Err())
 		}
 		f.run(1500 * time.Millisecond)
-		b.wantQPs(0)
+		b.wantQueuePairs(0)
 		a.wantCount(stats.ConnectionsFailed, 0)
 	})
 }
