@@ -39,13 +39,18 @@ func open(path, name string, wanted int, counters *stats.Set) (*Device, error) {
 	if err != nil {
 		return nil, explainOpen(path, err)
 	}
-	d := &Device{fd: fd, counters: counters, gather: make([]unix.Iovec, 0, 1+packet.MaxMerged)}
+	socket, err := unix.Socket(unix.AF_UNIX, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		unix.Close(fd)
+		return nil, fmt.Errorf("cannot open a socket: %w", err)
+	}
+	d := &Device{fd: fd, socket: socket, counters: counters, gather: make([]unix.Iovec, 0, 1+packet.MaxMerged)}
 	if wanted != 0 && hasVirtioHeader(fd) {
 		d.headerLen = virtioLen
 	}
 	if err := d.attach(name); err != nil {
-		d.Close()
-		return nil, explainAttach(name, err)
+		defer d.Close()
+		return nil, d.explainAttach(name, err)
 	}
 	if d.headerLen > 0 && !d.setOffloads(offloadChecksum|offloadTCP) {
 		// wireguard/tun insists on these wherever there is a header.
@@ -147,43 +152,37 @@ func explainOpen(path string, err error) error {
 	return fmt.Errorf("cannot open %s: %w%s", path, err, remedy)
 }
 
-func explainAttach(name string, err error) error {
+func (d *Device) explainAttach(name string, err error) error {
 	switch {
 	case errors.Is(err, unix.EPERM), errors.Is(err, unix.EACCES):
 		return fmt.Errorf("cannot create %s: %w; run as root (sudo) or with CAP_NET_ADMIN", name, err)
 	case !errors.Is(err, unix.EBUSY) && !errors.Is(err, unix.EEXIST):
 		return fmt.Errorf("cannot create %s: %w", name, err)
-	case isInfiniBand(name):
-		return fmt.Errorf("the name %s is taken by the kernel's own InfiniBand interface; choose another, such as %s", name, otherName(name))
+	case d.isInfiniBand(name):
+		return fmt.Errorf("the name %s is taken by the kernel's own InfiniBand interface; choose another, such as %s", name, d.otherName(name))
 	}
-	return fmt.Errorf("an interface named %s already exists; remove it or choose another name, such as %s", name, otherName(name))
+	return fmt.Errorf("an interface named %s already exists; remove it or choose another name, such as %s", name, d.otherName(name))
 }
 
-// query asks about a link in the calling thread's namespace, which /sys may not
-// be showing.
-func query(name string, what uint) (*unix.Ifreq, error) {
+// query asks about a link in the device's namespace, which /sys may not show.
+func (d *Device) query(name string, what uint) (*unix.Ifreq, error) {
 	request, err := unix.NewIfreq(name)
 	if err != nil {
 		return nil, err
 	}
-	fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
-	if err != nil {
-		return nil, err
-	}
-	defer unix.Close(fd)
-	return request, unix.IoctlIfreq(fd, what, request)
+	return request, unix.IoctlIfreq(d.socket, what, request)
 }
 
-func isInfiniBand(name string) bool {
-	address, err := query(name, unix.SIOCGIFHWADDR)
+func (d *Device) isInfiniBand(name string) bool {
+	address, err := d.query(name, unix.SIOCGIFHWADDR)
 	return err == nil && address.Uint16() == unix.ARPHRD_INFINIBAND
 }
 
 // otherName suggests a free name that the kernel's IPoIB will not want.
-func otherName(taken string) string {
+func (d *Device) otherName(taken string) string {
 	for i := 0; ; i++ {
 		name := fmt.Sprint("ipoib", i)
-		if _, err := query(name, unix.SIOCGIFINDEX); err != nil && name != taken {
+		if _, err := d.query(name, unix.SIOCGIFINDEX); err != nil && name != taken {
 			return name
 		}
 	}

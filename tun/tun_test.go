@@ -325,6 +325,22 @@ func TestKernelHeedsOurErrors(t *testing.T) {
 	}
 }
 
+func TestFirstPacketAfterCarrierPasses(t *testing.T) {
+	enter(t)
+	for range 10 {
+		d := mustOpen(t, "ib0", allOffloads)
+		raise(t, "ib0", 0, 1)
+		c := dialUDP(t, address(4, 0, 2))
+		must(t, d.SetCarrier(true))
+		_, err := c.Write([]byte("first"))
+		must(t, err)
+		if p := receive(t, d); !bytes.HasSuffix(p.Data, []byte("first")) {
+			t.Errorf("read %x", p.Data)
+		}
+		must(t, d.Close())
+	}
+}
+
 func TestRefusedPacketsAreCounted(t *testing.T) {
 	enter(t)
 	for _, offloads := range offloadSets {
