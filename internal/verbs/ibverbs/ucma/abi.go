@@ -51,7 +51,7 @@ const (
 )
 
 type createID struct { // struct rdma_ucm_create_id
-	_         uint64
+	tag       uint64 // uid
 	response  uint64 // response
 	portSpace uint16 // ps
 	qpType    uint8  // qp_type

@@ -80,7 +80,8 @@ func run[T any](f *File, command uint32, body T) error {
 
 // Resolve makes an ID on the port that has the route's source GID.
 func (f *File) Resolve(r Route) (ID, error) {
-	err := run(f, commandCreateID, createID{response: f.attachment(), portSpace: portSpaceIB, qpType: typeRC})
+	// The kernel discards the events of an ID whose tag is 0.
+	err := run(f, commandCreateID, createID{tag: 1, response: f.attachment(), portSpace: portSpaceIB, qpType: typeRC})
 	if err != nil {
 		return 0, err
 	}
