@@ -63,7 +63,7 @@ func (c *conn) Connect(p verbs.ConnParams) error {
 		return fmt.Errorf("%v is not the number of an RC queue pair", p.RemoteQPN)
 	}
 	c.state, c.remote, c.remoteQPN, c.mtu = connected, remote, p.RemoteQPN, p.Path.MTU
-	c.requester.init(p)
+	c.startSending(p)
 	c.expected = p.RecvPSN
 	return nil
 }

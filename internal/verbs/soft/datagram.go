@@ -86,6 +86,12 @@ func (a *address) SendControl(message []byte) bool { return a.send(nil, message,
 func (a *address) Close()                          {}
 
 func (a *address) Pending() int {
+	n := a.waiting()
+	a.e.out.watched = a.e.out.watched || n > 0
+	return n
+}
+
+func (a *address) waiting() int {
 	if a.emptied != a.e.out.emptied {
 		return 0
 	}
@@ -114,7 +120,7 @@ func (a *address) send(head, body []byte, control bool) bool {
 			}
 		}
 	}
-	a.pending, a.emptied = a.Pending()+1, e.out.emptied
+	a.pending, a.emptied = a.waiting()+1, e.out.emptied
 	return true
 }
 

@@ -122,7 +122,7 @@ func (e *endpoint) Files() []int {
 }
 
 func (e *endpoint) Deadline() time.Time {
-	if len(e.backlog) > 0 || !e.out.blocked && (len(e.touched) > 0 || !e.out.empty()) {
+	if len(e.backlog) > 0 || !e.out.blocked && (len(e.touched) > 0 || !e.out.empty() || e.out.watched) {
 		return overdue
 	}
 	deadline := when.Earliest(e.timers.Next(), e.link.Deadline())
@@ -143,9 +143,9 @@ func (e *endpoint) Poll(ready uint, now time.Time) *verbs.Batch {
 	if e.out.blocked {
 		e.out.flush()
 	}
-	timersDue := when.Due(e.timers.Next(), now)
+	e.out.watched = e.out.watched && e.out.blocked
 	if len(e.backlog) == 0 && !e.gone {
-		if timersDue {
+		if when.Due(e.timers.Next(), now) {
 			ready = ^uint(0) // the awaited ACK may have come since the caller looked
 		}
 		var changed bool
@@ -154,11 +154,8 @@ func (e *endpoint) Poll(ready uint, now time.Time) *verbs.Batch {
 		}
 	}
 	e.receiveBacklog()
-	for timersDue {
-		var c *conn
-		if c, timersDue = e.timers.Pop(now); timersDue {
-			c.timeOut()
-		}
+	for c, due := e.timers.Pop(now); due; c, due = e.timers.Pop(now) {
+		c.timeOut()
 	}
 	return &e.batch
 }

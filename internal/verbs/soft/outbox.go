@@ -45,6 +45,7 @@ type outbox struct {
 	trainsWork bool
 	emptied    uint64 // counts the times that all had left
 
+	watched  bool // the caller has seen a message wait, and needs a turn once it has left
 	blocked  bool // the link is busy
 	busyWait time.Duration
 	retryAt  time.Time
@@ -63,6 +64,7 @@ func (o *outbox) empty() bool { return len(o.trains) == 0 }
 func (o *outbox) add(to netip.Addr, h *roce.Header, head, body []byte, control bool) bool {
 	size := h.Len(len(head) + len(body))
 	if !o.extends(to, size) && !o.start(to, size, control) {
+		o.watched = true
 		return false
 	}
 	train := &o.trains[len(o.trains)-1]

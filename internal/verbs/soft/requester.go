@@ -61,7 +61,7 @@ type requester struct {
 	rnrLimit, rnrNAK uint8
 }
 
-func (r *requester) init(p verbs.ConnParams) {
+func (r *requester) startSending(p verbs.ConnParams) {
 	r.sends, r.rnrLimit = p.Sends, p.RNRRetries
 	r.unacked, r.next, r.highest, r.tail = p.SendPSN, p.SendPSN, p.SendPSN, p.SendPSN
 	r.window.init(p.Path.MTU)

@@ -13,8 +13,9 @@ import (
 const (
 	// noReply stands for nothing owed. No reply of ours has this syndrome.
 	noReply roce.Syndrome = 0
-	// notReady asks the sender to wait for 5.12 ms.
-	notReady = roce.RNR | 18
+	// notReady asks the sender to wait for 20.48 ms, so that six retries outlast
+	// a time slice of whoever holds the buffers.
+	notReady = roce.RNR | 22
 )
 
 var errAbandoned = errors.New("the peer stopped in the middle of a message")

@@ -1,0 +1,79 @@
+package soft_test
+
+import (
+	"bytes"
+	"net/netip"
+	"strings"
+	"testing"
+	"time"
+
+	"ipoibd/internal/stats"
+	"ipoibd/internal/verbs/soft/fabric"
+	"ipoibd/internal/verbs/verbstest"
+	"ipoibd/internal/wire"
+)
+
+func TestEveryMemberOnce(t *testing.T) {
+	for name, faults := range map[string]fabric.Faults{
+		"multicast and copies": {},
+		"copies alone":         {NoMulticast: true},
+		"in any order":         {Reordering: 0.5, Jitter: time.Second},
+	} {
+		n := newNetwork(t, 1)
+		n.Faults = faults
+		hosts := []*host{n.host("10.0.0.1"), n.host("10.0.0.2"), n.host("10.0.0.3")}
+		for _, h := range hosts {
+			must(t, h.port.SetPeers([]netip.Addr{hosts[0].addr, hosts[1].addr, hosts[2].addr, hosts[2].addr}, nil))
+			must(t, h.Attach(h.group))
+		}
+		const each = 300
+		for i := range each {
+			for _, h := range hosts {
+				h.address(t, h.group, wire.MulticastQPN).Send(h.addr.AsSlice(), verbstest.Message(i, 20))
+			}
+			n.Within(20*time.Millisecond, never)
+		}
+		n.Within(2*time.Second, never)
+		for _, h := range hosts {
+			distinct := map[string]bool{}
+			for _, p := range h.Packets {
+				if !bytes.HasPrefix(p.Data, h.addr.AsSlice()) {
+					distinct[string(p.Data)] = true
+				}
+			}
+			if len(h.Packets) != 2*each || len(distinct) != 2*each {
+				t.Errorf("%s: %v got %d packets, %d distinct ones from the others; want %d", name, h.addr, len(h.Packets), len(distinct), 2*each)
+			}
+		}
+	}
+}
+
+func TestSourceFilterFollowsPeers(t *testing.T) {
+	n := newNetwork(t, 1)
+	far, b := n.host("192.0.2.7"), n.host("10.0.0.2")
+	heard := func() bool {
+		b.Packets = nil
+		far.address(t, b.path, b.QPN()).Send(nil, []byte("ping"))
+		return n.Within(time.Millisecond, func() bool { return len(b.Packets) > 0 })
+	}
+	if heard() || b.Stats.Drops[stats.DropForeignSource] != 1 {
+		t.Error("a source outside the subnet was heard")
+	}
+	if must(t, b.port.SetPeers([]netip.Addr{far.addr}, nil)); !heard() {
+		t.Error("a peer was not heard")
+	}
+	if must(t, b.port.SetPeers(nil, []netip.Prefix{netip.MustParsePrefix("192.0.2.0/24")})); !heard() {
+		t.Error("an allowed source was not heard")
+	}
+	for peer, want := range map[string]string{"fd00::1": "use an IPv4 address", "239.1.1.1": "not the address of one host", "0.0.0.0": "not the address of one host"} {
+		if err := b.port.SetPeers([]netip.Addr{netip.MustParseAddr(peer)}, nil); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("peer %s gives %v", peer, err)
+		}
+	}
+	if !heard() {
+		t.Error("a refused list took effect")
+	}
+	if must(t, b.port.SetPeers(nil, nil)); heard() {
+		t.Error("a source was heard after it was removed")
+	}
+}
