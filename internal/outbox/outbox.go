@@ -85,7 +85,10 @@ func (q *Queue) Drain(lane *Lane) (progress bool) {
 // front of the queue, finished, so that trying them again costs nothing.
 func (q *Queue) cut(lane *Lane, p packet.Packet) {
 	cutter := &q.box.cutter
-	cutter.Reset(p, linkHeader(p), lane.MTU)
+	if !cutter.Reset(p, linkHeader(p), lane.MTU) {
+		q.box.stats.Drop(stats.DropTooBig) // its headers alone exceed the path
+		return
+	}
 	if cutter.Fragmenting() {
 		q.box.stats.Add(stats.Fragmented, 1)
 	}

@@ -56,7 +56,7 @@ var DropLabels = [numDrops]Label{
 	DropUnreachable:        {"unreachable", "The next hop did not answer address resolution."},
 	DropNoPath:             {"no_path", "The fabric gave no path to the peer."},
 	DropPeerQueueFull:      {"peer_queue_full", "The peer took packets more slowly than they came, and its queue was full."},
-	DropTooBig:             {"too_big", "The packet exceeded the path and might not be fragmented; the sender was told by ICMP."},
+	DropTooBig:             {"too_big", "The packet exceeded the path and might not be fragmented. The sender is told by ICMP."},
 	DropGroupLimit:         {"group_limit", "The table of multicast groups was full."},
 	DropGroupQueueFull:     {"group_queue_full", "Too many packets waited for one multicast group."},
 	DropNoGroup:            {"no_group", "Nobody had joined the multicast group, or the fabric refused it."},

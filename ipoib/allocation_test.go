@@ -1,0 +1,98 @@
+package ipoib_test
+
+import (
+	"fmt"
+	"io"
+	"net"
+	"net/netip"
+	"os"
+	"runtime"
+	"testing"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"ipoibd/internal/host"
+	"ipoibd/internal/nstest"
+	"ipoibd/ipoib"
+)
+
+func must[T any](v T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return v
+}
+
+// twoHosts joins the test's namespace to a second one through two real
+// interfaces, and returns the second's path.
+func twoHosts(t *testing.T) (near, far *ipoib.Interface, farNetns string) {
+	nstest.Enter(t)
+	other := must(os.Open("/proc/thread-self/ns/net"))
+	t.Cleanup(func() { other.Close() })
+	if err := unix.Unshare(unix.CLONE_NEWNET); err != nil {
+		t.Fatal(err)
+	}
+	farNetns = fmt.Sprintf("/proc/self/fd/%d", other.Fd())
+	open := func(number int, netns string) *ipoib.Interface {
+		i, err := ipoib.Open(ipoib.Config{
+			Name: "ib0", Netns: netns, Underlay: fmt.Sprint("127.0.0.", number),
+			Addresses: []netip.Prefix{netip.MustParsePrefix(fmt.Sprintf("10.0.0.%d/24", number))},
+		})
+		if err != nil {
+			t.Fatal(err)
+		}
+		t.Cleanup(func() { i.Close() })
+		if err := i.WaitUp(t.Context()); err != nil {
+			t.Fatal(err)
+		}
+		return i
+	}
+	lo := must(netlink.LinkByName("lo"))
+	if err := netlink.LinkSetUp(lo); err != nil {
+		t.Fatal(err)
+	}
+	return open(1, ""), open(2, farNetns), farNetns
+}
+
+func TestNoAllocationPerPacket(t *testing.T) {
+	near, far, farNetns := twoHosts(t)
+	var listener net.Listener
+	if err := host.InNamespace(farNetns, func() (err error) {
+		listener, err = net.Listen("tcp", "10.0.0.2:0")
+		return err
+	}); err != nil {
+		t.Fatal(err)
+	}
+	defer listener.Close()
+
+	for _, mode := range []ipoib.Mode{ipoib.Datagram, ipoib.Connected} {
+		must(near.SetMode(t.Context(), mode))
+		must(far.SetMode(t.Context(), mode))
+		client := must(net.Dial("tcp", listener.Addr().String()))
+		server := must(listener.Accept())
+		buf := make([]byte, 20000)
+		exchange := func(times int) {
+			for n := range times {
+				message := buf[:[]int{1, 1000, len(buf)}[n%3]]
+				must(client.Write(message))
+				must(io.ReadFull(server, message))
+			}
+		}
+		exchange(300) // paths, connections and buffers come first
+
+		// The runtime and the timers allocate now and then, but not for every packet.
+		const packets, tolerated = 3000, 60
+		var before, after runtime.MemStats
+		runtime.ReadMemStats(&before)
+		exchange(packets)
+		runtime.ReadMemStats(&after)
+		if allocations := after.Mallocs - before.Mallocs; allocations > tolerated {
+			t.Errorf("%s mode: %d allocations for %d messages", mode, allocations, packets)
+		} else {
+			t.Logf("%s mode: %d allocations for %d messages", mode, allocations, packets)
+		}
+		client.Close()
+		server.Close()
+	}
+}

@@ -1,0 +1,260 @@
+package ipoib
+
+import (
+	"encoding/binary"
+	"hash"
+	"hash/fnv"
+	"math/rand/v2"
+	"net/netip"
+	"sync/atomic"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"ipoibd/internal/stats"
+	"ipoibd/internal/verbs/soft/fabric"
+	"ipoibd/internal/when"
+)
+
+// world runs whole interfaces, loop and API included, on an in-memory fabric
+// under synctest's clock. Only one of them runs at a time, in an order that the
+// seed decides, so a run repeats exactly.
+type world struct {
+	t       *testing.T
+	random  *rand.Rand
+	fabric  *fabric.Fabric
+	nodes   []*node
+	byAddr  map[netip.Addr]*node
+	due     when.Queue[*node]
+	trace   hash.Hash64 // of every packet on the fabric, and its time
+	packets int
+	// intercept, if set, may take a packet off the fabric.
+	intercept func(fabric.Packet) (taken bool)
+}
+
+// simulate runs a scenario in a new world, closes all that is left in it, and
+// returns the run's fingerprint. synctest fails the test if a goroutine remains.
+func simulate(t *testing.T, seed uint64, scenario func(*world)) (fingerprint uint64) {
+	synctest.Test(t, func(t *testing.T) {
+		w := &world{
+			t: t, random: rand.New(rand.NewPCG(seed, 0)), fabric: fabric.New(seed),
+			byAddr: map[netip.Addr]*node{}, trace: fnv.New64a(),
+		}
+		w.fabric.Faults.Delay = 20 * time.Microsecond
+		w.fabric.Wake = func(addr netip.Addr, at time.Time) { w.byAddr[addr].wakeAt(at) }
+		w.fabric.Observe = func(p fabric.Packet) bool {
+			w.trace.Write(binary.BigEndian.AppendUint64(nil, uint64(p.Time.UnixNano())))
+			w.trace.Write(p.Data[len(p.Data)-4:]) // the ICRC stands for the rest
+			return w.intercept == nil || !w.intercept(p)
+		}
+		defer func() {
+			for _, n := range w.nodes {
+				n.kill()
+			}
+		}()
+		scenario(w)
+		fingerprint = w.trace.Sum64()
+	})
+	return fingerprint
+}
+
+// run lets time pass.
+func (w *world) run(d time.Duration) {
+	end := time.Now().Add(d)
+	for w.step(end) {
+	}
+	time.Sleep(time.Until(end))
+}
+
+// until lets time pass until the condition holds, and reports whether it came to.
+func (w *world) until(limit time.Duration, condition func() bool) bool {
+	for end := time.Now().Add(limit); !condition(); {
+		if !w.step(end) {
+			time.Sleep(time.Until(end))
+			return false
+		}
+	}
+	return true
+}
+
+// step gives the next interface one turn, unless none is due by the end.
+func (w *world) step(end time.Time) bool {
+	if !when.Due(w.due.Next(), end) {
+		return false
+	}
+	time.Sleep(time.Until(w.due.Next()))
+	n, _ := w.due.Pop(time.Now())
+	n.takeTurn()
+	return true
+}
+
+// begin starts a call of the API, which cannot return until the world runs.
+func (w *world) begin(call func()) (returned func() bool) {
+	var done atomic.Bool
+	go func() {
+		call()
+		done.Store(true)
+	}()
+	synctest.Wait()
+	return func() bool {
+		synctest.Wait()
+		return done.Load()
+	}
+}
+
+// call makes a call of the API and runs the world until it returns.
+func (w *world) call(call func()) {
+	w.t.Helper()
+	if !w.until(5*time.Second, w.begin(call)) {
+		w.t.Fatal("a call did not return within 5 s")
+	}
+}
+
+// node is one host: an interface, and the kernel above it.
+type node struct {
+	world    *world
+	underlay netip.Addr
+	ip       netip.Addr
+	settings Settings
+	*Interface
+	host *simHost // new at each start
+	// life counts the ends of the link. What is on the wire at such an end may
+	// arrive after packets of the next life's connection.
+	life uint8
+
+	timer          when.Timer[*node]
+	resume, parked chan struct{}
+	running        bool
+	requests       bool
+	watchTUN       bool
+	// around, if set, wraps each turn.
+	around func(turn func())
+}
+
+func (w *world) add(tune ...func(*Settings)) *node {
+	number := len(w.nodes) + 1
+	n := &node{
+		world: w, settings: DefaultSettings(),
+		underlay: netip.AddrFrom4([4]byte{10, 0, byte(number >> 8), byte(number)}),
+		ip:       netip.AddrFrom4([4]byte{172, 16, byte(number >> 8), byte(number)}),
+	}
+	for _, change := range tune {
+		change(&n.settings)
+	}
+	w.nodes, w.byAddr[n.underlay] = append(w.nodes, n), n
+	n.start()
+	return n
+}
+
+func (n *node) start() {
+	w := n.world
+	port, err := w.fabric.Port(n.underlay)
+	if err != nil {
+		w.t.Fatal(err)
+	}
+	counters := new(stats.Set)
+	n.host = newSimHost(n, counters)
+	config := Config{Name: "ib0", Addresses: []netip.Prefix{netip.PrefixFrom(n.ip, 16)}, Settings: &n.settings}
+	random := rand.New(rand.NewPCG(w.random.Uint64(), 0))
+	e, err := newEngine(&config, parts{port: port, tun: n.host, kernel: n.host, stats: counters, rand: random}, time.Now())
+	if err != nil {
+		w.t.Fatal(err)
+	}
+	n.resume, n.parked, n.running = make(chan struct{}), make(chan struct{}), true
+	n.Interface = start(e, n)
+	<-n.parked
+}
+
+// kill ends the interface as SIGKILL would: nobody hears of it.
+func (n *node) kill() {
+	if !n.running {
+		return
+	}
+	w, before := n.world, n.world.intercept
+	w.intercept = func(fabric.Packet) bool { return true }
+	n.life++
+	n.engine.closing.phase = ended
+	n.takeTurn()
+	w.intercept = before
+}
+
+func (n *node) takeTurn() {
+	turn := func() {
+		n.resume <- struct{}{}
+		<-n.parked
+	}
+	if n.around != nil {
+		n.around(turn)
+	} else {
+		turn()
+	}
+}
+
+func (n *node) wakeAt(at time.Time) {
+	if now := time.Now(); !at.IsZero() && at.Before(now) {
+		at = now
+	}
+	if at = when.Earliest(n.timer.At(), at); n.running && at != n.timer.At() {
+		n.world.due.Set(&n.timer, n, at)
+	}
+}
+
+// A node is its interface's sleeper.
+
+func (n *node) sleep(_ *engine, watchTUN bool, deadline time.Time) readiness {
+	if n.watchTUN = watchTUN; watchTUN && len(n.host.outgoing) > 0 || n.host.changes != 0 {
+		deadline = time.Now()
+	}
+	n.wakeAt(deadline)
+	n.parked <- struct{}{}
+	<-n.resume
+	ready := readiness{requests: n.requests, host: n.host.changes != 0, tun: watchTUN && len(n.host.outgoing) > 0}
+	n.requests = false
+	return ready
+}
+
+func (n *node) wake() {
+	n.requests = true
+	n.wakeAt(time.Now())
+}
+
+func (n *node) close() {
+	n.running = false
+	n.world.due.Stop(&n.timer)
+	n.parked <- struct{}{}
+}
+
+func (n *node) status() (s Status) {
+	n.world.t.Helper()
+	var err error
+	if n.world.call(func() { s, err = n.Status() }); err != nil {
+		n.world.t.Fatal(err)
+	}
+	return s
+}
+
+// requestMode starts a switch and leaves it running.
+func (n *node) requestMode(mode Mode) (returned func() bool) {
+	n.settings.Mode = mode
+	i := n.Interface
+	return n.world.begin(func() { _, _ = i.SetMode(n.world.t.Context(), mode) }) // fails if killed meanwhile
+}
+
+func (n *node) setMode(mode Mode) (outcome Switch) {
+	n.world.t.Helper()
+	var err error
+	if n.world.call(func() { outcome, err = n.SetMode(n.world.t.Context(), mode) }); err != nil {
+		n.world.t.Fatal(err)
+	}
+	return outcome
+}
+
+func (n *node) tune(change func(*Settings)) {
+	n.world.t.Helper()
+	var err error
+	if n.world.call(func() { err = n.Tune(change) }); err != nil {
+		n.world.t.Fatal(err)
+	}
+}
+
+func connected(s *Settings) { s.Mode = Connected }
