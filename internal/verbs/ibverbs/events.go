@@ -43,6 +43,7 @@ func (e *endpoint) readDeviceEvents() {
 	}
 	// Not every adapter reports that the subnet manager has moved.
 	before := e.port.attr
+	e.port.stale = true
 	if e.port.refresh() != nil || changed || e.port.attr.SMLID != before.SMLID || e.port.attr.SMSL != before.SMSL {
 		e.events = append(e.events, verbs.Event{Kind: verbs.EventPortChanged})
 	}

@@ -26,6 +26,7 @@ type port struct {
 	endpoint *endpoint
 
 	// As of the last refresh.
+	stale bool // an event has come since
 	attr  ibv.PortAttr
 	gid   GIDReport
 	pkeys []wire.PKey // by index
@@ -79,6 +80,8 @@ func (p *port) String() string { return fmt.Sprintf("%s:%d", p.name, p.number) }
 
 func (p *port) isRoCE() bool { return p.attr.LinkLayer == ibv.LinkLayerEthernet }
 
+// refresh reads the port's state. Its tables take hundreds of reads, some of them
+// firmware commands, so they are left alone while events would tell of a change.
 func (p *port) refresh() error {
 	if p.device == nil {
 		return errClosed
@@ -87,7 +90,10 @@ func (p *port) refresh() error {
 	if err != nil {
 		return err
 	}
-	p.attr = attr
+	current := p.endpoint != nil && !p.stale && attr.State == p.attr.State && attr.LID == p.attr.LID
+	if p.attr, p.stale = attr, false; current {
+		return nil
+	}
 	dir := portFolder(p.name, p.number)
 	p.pkeys = readPKeys(dir)
 	if gids := readGIDs(dir); p.isRoCE() {

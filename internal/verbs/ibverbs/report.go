@@ -66,6 +66,9 @@ type GIDReport struct {
 func Describe() ([]DeviceReport, error) {
 	devices, err := readDevices()
 	for _, d := range devices {
+		for i := range d.Ports {
+			addTables(d.Name, &d.Ports[i])
+		}
 		addMTUs(d)
 	}
 	return devices, err
@@ -85,6 +88,7 @@ func addMTUs(d DeviceReport) {
 	}
 }
 
+// readDevices reads what is cheap to read, which is enough to choose a port by.
 func readDevices() ([]DeviceReport, error) {
 	entries, err := os.ReadDir(string(devicesFolder()))
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
@@ -126,24 +130,28 @@ func readPort(device string, number int) PortReport {
 		LMC:            uint8(dir.number("lid_mask_count")),
 		SMSL:           uint8(dir.number("sm_sl")),
 		CapabilityMask: uint32(dir.number("cap_mask")),
-		GIDs:           readGIDs(dir),
-		PKeys:          validPKeys(readPKeys(dir)),
+		GUID:           portGUID(dir),
 	}
 	var state, phys uint64
 	state, p.StateName = dir.labelled("state")
 	phys, p.PhysName = dir.labelled("phys_state")
 	p.State, p.Phys = verbs.PortState(state), verbs.PhysState(phys)
 	p.RateMbps, p.Width, p.Speed = parseRate(dir.text("rate"))
-	p.GUID = portGUID(dir)
-	if dir.text("link_layer") != "Ethernet" {
-		p.Netdevs = kernelInterfaces(p.GUID)
-		return p
+	if dir.text("link_layer") == "Ethernet" {
+		p.LinkLayer = verbs.Ethernet
 	}
-	p.LinkLayer = verbs.Ethernet
+	return p
+}
+
+func addTables(device string, p *PortReport) {
+	dir := portFolder(device, p.Number)
+	p.GIDs, p.PKeys = readGIDs(dir), validPKeys(readPKeys(dir))
+	if p.LinkLayer == verbs.InfiniBand {
+		p.Netdevs = kernelInterfaces(p.GUID)
+	}
 	for _, gid := range p.GIDs {
 		if gid.Netdev != "" && !slices.Contains(p.Netdevs, gid.Netdev) {
 			p.Netdevs = append(p.Netdevs, gid.Netdev)
 		}
 	}
-	return p
 }

@@ -1,0 +1,156 @@
+package ibverbs
+
+import (
+	"errors"
+	"os"
+	"path/filepath"
+	"reflect"
+	"strings"
+	"testing"
+
+	"ipoibd/internal/verbs"
+	"ipoibd/internal/wire"
+)
+
+// fakeHost has the package see a sysfs with these files, and no device files.
+func fakeHost(t *testing.T, files map[string]string) {
+	root, realSysfs, realFiles := t.TempDir(), sysfs, deviceFiles
+	sysfs, deviceFiles = folder(root), filepath.Join(root, "dev")
+	t.Cleanup(func() { sysfs, deviceFiles = realSysfs, realFiles })
+	for name, text := range files {
+		path := filepath.Join(root, "class", name)
+		if err := errors.Join(os.MkdirAll(filepath.Dir(path), 0o755), os.WriteFile(path, []byte(text+"\n"), 0o644)); err != nil {
+			t.Fatal(err)
+		}
+	}
+}
+
+var mixedHost = map[string]string{
+	"infiniband/cxgb4_0/node_type":     "4: RNIC",
+	"infiniband/cxgb4_0/ports/1/state": "4: ACTIVE",
+
+	"infiniband/mlx4_0/node_type":          "1: CA",
+	"infiniband/mlx4_0/node_desc":          "host \x1b[31m",
+	"infiniband/mlx4_0/node_guid":          "0002:c903:0000:1000",
+	"infiniband/mlx4_0/ports/1/state":      "1: DOWN",
+	"infiniband/mlx4_0/ports/1/phys_state": "2: Polling",
+	"infiniband/mlx4_0/ports/1/rate":       "2.5 Gb/sec (1X)",
+	"infiniband/mlx4_0/ports/1/gids/0":     "fe80:0000:0000:0000:0002:c903:0000:1001",
+	"infiniband/mlx4_0/ports/2/state":      "2: INIT",
+	"infiniband/mlx4_0/ports/2/phys_state": "5: LinkUp",
+	"infiniband/mlx4_0/ports/2/link_layer": "InfiniBand",
+	"infiniband/mlx4_0/ports/2/rate":       "56 Gb/sec (4X FDR)",
+	"infiniband/mlx4_0/ports/2/lid":        "0x1f",
+	"infiniband/mlx4_0/ports/2/cap_mask":   "0x02514868",
+	"infiniband/mlx4_0/ports/2/gids/0":     "fe80:0000:0000:0000:0002:c903:0000:1002",
+	"infiniband/mlx4_0/ports/2/gids/1":     "fe80:0000:0000:0000:0000:0000:0000:0000",
+	"infiniband/mlx4_0/ports/2/pkeys/0":    "0x7fff",
+	"infiniband/mlx4_0/ports/2/pkeys/2":    "0x8000",
+	"infiniband/mlx4_0/ports/2/pkeys/10":   "0x8001",
+	"net/ib1/type":                         "32",
+	"net/ib1/address":                      "80:00:02:09:fe:80:00:00:00:00:00:00:00:02:c9:03:00:00:10:02",
+
+	"infiniband/mlx5_0/node_type":                 "1: CA",
+	"infiniband/mlx5_0/ports/1/state":             "4: ACTIVE",
+	"infiniband/mlx5_0/ports/1/link_layer":        "Ethernet",
+	"infiniband/mlx5_0/ports/1/gids/3":            "0000:0000:0000:0000:0000:ffff:c000:0201",
+	"infiniband/mlx5_0/ports/1/gid_attrs/types/3": "RoCE v2",
+	"infiniband/mlx5_0/ports/1/gid_attrs/ndevs/3": "eth2",
+	"infiniband_verbs/uverbs7/ibdev":              "mlx5_0",
+}
+
+func TestDescribe(t *testing.T) {
+	fakeHost(t, mixedHost)
+	devices, err := Describe()
+	if err != nil || len(devices) != 3 {
+		t.Fatalf("got %+v, %v", devices, err)
+	}
+	if d := devices[1]; d.NodeGUID != 0x0002c90300001000 || d.Description != "host ?[31m" {
+		t.Errorf("got %+v", d)
+	}
+	if p := devices[1].Ports[0]; p.RateMbps != 2500 || p.Speed != "SDR" || p.Netdevs != nil {
+		t.Errorf("got %+v", p)
+	}
+	want := PortReport{
+		Number: 2, LinkLayer: verbs.InfiniBand, State: verbs.PortInit, Phys: verbs.PhysLinkUp,
+		StateName: "INIT", PhysName: "LinkUp", RateMbps: 56000, Width: "4X", Speed: "FDR",
+		GUID: 0x0002c90300001002, LID: 31, CapabilityMask: 0x02514868,
+		GIDs: []GIDReport{{GID: gid("fe80::2:c903:0:1002")}}, PKeys: []wire.PKey{0x7fff, 0x8001}, Netdevs: []string{"ib1"},
+	}
+	if got := devices[1].Ports[1]; !reflect.DeepEqual(got, want) {
+		t.Errorf("got  %+v\nwant %+v", got, want)
+	}
+	roce := devices[2].Ports[0]
+	if roce.LinkLayer != verbs.Ethernet || !reflect.DeepEqual(roce.GIDs, []GIDReport{{3, gid("192.0.2.1"), "RoCE v2", "eth2"}}) {
+		t.Errorf("got %+v", roce)
+	}
+}
+
+func TestChoose(t *testing.T) {
+	fakeHost(t, mixedHost)
+	devices, _ := readDevices()
+	const known = "this host has mlx4_0:1, mlx4_0:2, mlx5_0:1"
+	for device, want := range map[string]string{
+		"":                    "mlx5_0:1",
+		"mlx4_0":              "mlx4_0:2",
+		"mlx4_0:1":            "mlx4_0:1",
+		"0x2c90300001001":     "mlx4_0:1",
+		"0002:C903:0000:1002": "mlx4_0:2",
+		"mlx4_0:3":            `no RDMA port "mlx4_0:3": ` + known,
+		"0x0":                 `no RDMA port "0x0": ` + known,
+		"cxgb4_0:1":           "cxgb4_0 is neither an InfiniBand nor a RoCE adapter",
+	} {
+		var got string
+		if c, err := choose(devices, device); err != nil {
+			got = err.Error()
+		} else {
+			got = c.String()
+		}
+		if !strings.HasPrefix(got, want) {
+			t.Errorf("%q gave %q, want %q", device, got, want)
+		}
+	}
+}
+
+func TestOpenSaysWhatIsMissing(t *testing.T) {
+	fakeHost(t, nil)
+	if port, err := Open(""); port != nil || !errors.Is(err, ErrNoDevices) {
+		t.Errorf("on a bare host, got %v, %v", port, err)
+	}
+	if _, err := Open("mlx5_0"); err == nil || errors.Is(err, ErrNoDevices) {
+		t.Errorf("a named device must not fall back to the embedded adapter; got %v", err)
+	}
+	fakeHost(t, mixedHost)
+	for device, want := range map[string]string{"mlx4_0": "modprobe ib_uverbs", "mlx5_0": "uverbs7 is missing"} {
+		if _, err := Open(device); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("%s gave %v, want %q", device, err, want)
+		}
+	}
+}
+
+func TestKernelIPoIBIsAssumedInDoubt(t *testing.T) {
+	fakeHost(t, mixedHost)
+	if !hasKernelIPoIB("absent", 0x0002c90300001002) || hasKernelIPoIB("absent", 0x0002c90300001001) {
+		t.Error("without the module, only a visible interface counts")
+	}
+	fakeHost(t, map[string]string{"../module/ib_ipoib/refcnt": "0"})
+	if !hasKernelIPoIB("absent", 1) {
+		t.Error("the module is loaded and netlink says nothing, yet no interface is assumed")
+	}
+}
+
+func FuzzDeviceText(f *testing.F) {
+	for _, seed := range []string{"100 Gb/sec (4X EDR)", "(", "0x0002c90300001001", "mlx5_0:1"} {
+		f.Add(seed)
+	}
+	f.Fuzz(func(t *testing.T, text string) {
+		if _, width, speed := parseRate(text); (width == "") != (speed == "") {
+			t.Errorf("width %q with speed %q", width, speed)
+		}
+		if guid, ok := parseGUID(text); ok {
+			if again, _ := parseGUID(guid.String()); again != guid {
+				t.Errorf("%v reads back as %v", guid, again)
+			}
+		}
+	})
+}
