@@ -39,6 +39,9 @@ func IsDropIn(name string) bool {
 func DropIns(file string) ([]string, error) {
 	var files []string
 	for _, folder := range Folders(file) {
+		if isPlanted(folder) {
+			continue
+		}
 		entries, err := os.ReadDir(folder)
 		if err != nil && !errors.Is(err, fs.ErrNotExist) && !errors.Is(err, syscall.ENOTDIR) {
 			return nil, cannotRead(folder, err)
@@ -50,6 +53,16 @@ func DropIns(file string) ([]string, error) {
 		}
 	}
 	return files, nil
+}
+
+// isPlanted reports whether another user made the folder in a place such as
+// /tmp, where anyone may, beside a file that they could not change.
+func isPlanted(folder string) bool {
+	var self, parent syscall.Stat_t
+	if syscall.Lstat(folder, &self) != nil || syscall.Stat(filepath.Dir(folder), &parent) != nil {
+		return false
+	}
+	return parent.Mode&syscall.S_IWOTH != 0 && self.Uid != 0 && int(self.Uid) != os.Geteuid()
 }
 
 // Load reads and checks a file and its drop-ins. One bad line refuses them all.

@@ -76,7 +76,7 @@ func (t *Tunable) Default() string {
 func (t *Tunable) Terms() string {
 	terms := fmt.Sprintf("Takes %s; %s by default.", t.Allowed, cmp.Or(t.Default(), "empty"))
 	if !t.Live {
-		terms += " Read only at start."
+		terms += " Applies only at start."
 	}
 	return terms
 }
