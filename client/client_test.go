@@ -1,0 +1,59 @@
+package client
+
+import (
+	"context"
+	"errors"
+	"net/netip"
+	"testing"
+
+	"ipoibd/internal/control"
+	"ipoibd/internal/nstest"
+)
+
+type resolver struct {
+	control.Handler
+	qpn uint32
+}
+
+func (r resolver) Resolve(_ context.Context, ip netip.Addr, askSA bool) (Resolution, error) {
+	if askSA {
+		return Resolution{IP: ip, Source: "sa"}, nil
+	}
+	return Resolution{IP: ip, QPN: r.qpn}, nil
+}
+
+func serve(t *testing.T, qpn uint32) *control.Server {
+	l, err := control.Listen("ib0", control.Here)
+	if err != nil {
+		t.Fatal(err)
+	}
+	server := control.NewServer(resolver{qpn: qpn})
+	server.Serve(l)
+	t.Cleanup(server.Close)
+	return server
+}
+
+func TestClientOutlivesARestart(t *testing.T) {
+	nstest.Enter(t)
+	ip := netip.MustParseAddr("10.0.0.2")
+	if _, err := New(""); !errors.Is(err, ErrNotRunning) {
+		t.Fatalf("with no daemon: %v", err)
+	}
+	first := serve(t, 1)
+	c, err := New("")
+	if err != nil {
+		t.Fatal(err)
+	}
+	if r, err := c.ResolveSA(t.Context(), ip); err != nil || r.Source != "sa" {
+		t.Errorf("ResolveSA: %v, %v", r, err)
+	}
+
+	first.Close()
+	if _, err := c.Resolve(t.Context(), ip); !errors.Is(err, ErrNotRunning) {
+		t.Errorf("between daemons: %v", err)
+	}
+	serve(t, 2)
+	if r, err := c.Resolve(t.Context(), ip); err != nil || r.QPN != 2 || r.IP != ip {
+		t.Errorf("after the restart: %v, %v", r, err)
+	}
+}
