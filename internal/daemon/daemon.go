@@ -99,7 +99,7 @@ func start(o Options, open func(ipoib.Config) (link, error)) (*Daemon, error) {
 	d.file.remember(entries)
 	d.config.Name, d.config.Settings, d.config.Logger = o.Name, &values.Settings, d.logger
 	if d.link, err = open(d.config); err != nil {
-		return nil, err
+		return nil, cmp.Or(alreadyServed(d.config), err)
 	}
 	d.server = control.NewServer(d)
 	d.metrics.source = d.Status
@@ -114,6 +114,15 @@ func start(o Options, open func(ipoib.Config) (link, error)) (*Daemon, error) {
 	}
 	d.watcher.start()
 	return d, nil
+}
+
+// alreadyServed words the commonest reason for a name to be taken.
+func alreadyServed(c ipoib.Config) error {
+	other, err := control.Find(c.Netns, c.Name)
+	if err != nil || other.Away {
+		return nil
+	}
+	return fmt.Errorf("%s already exists, served by process %d: stop that with `ipoibd down %[1]s`, or choose another name", c.Name, other.PID)
 }
 
 // listen opens a control socket in the interface's namespace, and another in

@@ -1,6 +1,7 @@
 package daemon
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -19,11 +20,18 @@ func (d *Daemon) Tunables() ([]tunable.Setting, error) {
 	if err != nil {
 		return nil, err
 	}
+	values.Config.PKey = d.pkey()
 	settings := make([]tunable.Setting, len(tunable.All))
 	for i, t := range tunable.All {
 		settings[i] = tunable.Setting{Key: t.Key, Value: t.Get(&values)}
 	}
 	return settings, nil
+}
+
+// pkey returns the partition in use, which the name or the port may have chosen.
+func (d *Daemon) pkey() uint16 {
+	status, _ := d.link.Status() // An interface that has ended is in none.
+	return cmp.Or(status.PKey, d.config.PKey)
 }
 
 func (d *Daemon) valuesLocked() (tunable.Values, error) {
@@ -38,7 +46,7 @@ func (d *Daemon) Set(ctx context.Context, settings []tunable.Setting) (control.C
 		return control.Change{}, err
 	}
 	if len(later) > 0 {
-		return control.Change{}, fmt.Errorf("%s is read only at start: set it in %s or with `ipoibd up --set`, and restart %s",
+		return control.Change{}, fmt.Errorf("%s applies only at start: set it in %s or with `ipoibd up --set`, and restart %s",
 			later[0], d.file.path, d.config.Name)
 	}
 	return d.command(ctx, live, nil)
@@ -56,7 +64,6 @@ func (d *Daemon) Load(ctx context.Context, settings []tunable.Setting) (control.
 // sort checks settings and parts the live ones from the keys that could change
 // only with a restart. A start-only key that keeps its value is neither.
 func (d *Daemon) sort(settings []tunable.Setting) (live []tunable.Setting, later []string, err error) {
-	started := tunable.Values{Config: d.config}
 	for _, s := range settings {
 		t, err := tunable.Lookup(s.Key)
 		if err != nil {
@@ -67,11 +74,21 @@ func (d *Daemon) sort(settings []tunable.Setting) (live []tunable.Setting, later
 		}
 		if t.Live {
 			live = append(slices.DeleteFunc(live, hasKey(s.Key)), s)
-		} else if s.Value != t.Get(&started) {
+		} else if !d.runsWith(t, s.Value) {
 			later = append(later, s.Key)
 		}
 	}
 	return live, later, nil
+}
+
+// runsWith reports whether a start-only tunable has this value already.
+func (d *Daemon) runsWith(t *tunable.Tunable, value string) bool {
+	v := tunable.Values{Config: d.config}
+	if t.Get(&v) == value {
+		return true
+	}
+	v.Config.PKey = d.pkey()
+	return t.Get(&v) == value
 }
 
 func hasKey(key string) func(tunable.Setting) bool {
@@ -144,7 +161,7 @@ func (d *Daemon) notices(applied []tunable.Setting, later []string) []string {
 		notices = d.MTUNotices()
 	}
 	for _, key := range later {
-		notices = append(notices, fmt.Sprintf("%s: %s is read only at start, and needs a restart to change", d.config.Name, key))
+		notices = append(notices, fmt.Sprintf("%s: %s applies only at start, and needs a restart to change", d.config.Name, key))
 	}
 	return notices
 }

@@ -1,0 +1,64 @@
+package daemon
+
+import (
+	"bufio"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"strings"
+	"testing"
+
+	"github.com/prometheus/client_golang/prometheus/testutil/promlint"
+)
+
+// scrape dials from the test's own thread, and so in its namespace.
+func scrape(address string) (string, error) {
+	conn, err := net.Dial("tcp", address)
+	if err != nil {
+		return "", err
+	}
+	defer conn.Close()
+	fmt.Fprint(conn, "GET /metrics HTTP/1.0\r\n\r\n")
+	response, err := http.ReadResponse(bufio.NewReader(conn), nil)
+	if err != nil {
+		return "", err
+	}
+	defer response.Body.Close()
+	body, err := io.ReadAll(response.Body)
+	return string(body), err
+}
+
+func TestMetrics(t *testing.T) {
+	const first, second = "127.0.0.1:9683", "127.0.0.1:9684"
+	f := newFixture(t, newFile(t, "ib0.metrics.listen = "+first))
+	body, err := scrape(first)
+	must(t, err)
+	for _, want := range []string{
+		`ipoibd_up{interface="ib0"} 1`,
+		`ipoibd_mode{interface="ib0",mode="datagram"} 1`,
+		`ipoibd_peers{interface="ib0",transport="RC"} 2`,
+		`ipoibd_peers{interface="ib0",transport="UD"} 0`,
+		`ipoibd_tx_bytes_total{interface="ib0"} 7`,
+		`ipoibd_control_clients_refused_total{interface="ib0"} 0`,
+		`ipoibd_dropped_packets_total{interface="ib0",reason="too_big"} 3`,
+	} {
+		if !strings.Contains(body, "\n"+want+"\n") {
+			t.Errorf("no %s", want)
+		}
+	}
+	if problems, err := promlint.New(strings.NewReader(body)).Lint(); err != nil || len(problems) > 0 {
+		t.Errorf("Prometheus's linter says %v, %v", problems, err)
+	}
+
+	_, err = f.set("metrics.listen=" + second)
+	must(t, err)
+	if _, err := scrape(first); err == nil {
+		t.Error("the old address still answers")
+	}
+	if _, err := f.set("metrics.listen=192.0.2.1:9683"); err == nil {
+		t.Error("another host's address was accepted")
+	}
+	_, err = scrape(second)
+	must(t, err)
+}
