@@ -148,7 +148,7 @@ func (s starter) ready(a announcement) error {
 	if err := s.log.ToSystem(); err != nil {
 		a.Notices = append(a.Notices, err.Error())
 	}
-	logAnnouncement(s.log, a)
+	logNotices(s.log, a)
 	defer s.pipe.Close()
 	return s.send(progress{Ready: &a})
 }

@@ -118,7 +118,7 @@ func (m serviceManager) waiting(reason string) {
 }
 
 func (m serviceManager) ready(a announcement) error {
-	logAnnouncement(m.log, a)
+	logNotices(m.log, a)
 	// Nothing keeps the status line current from here on, so it is cleared.
 	if err := daemon.Notify("READY=1", "STATUS="); err != nil {
 		m.log.Logger().Warn("cannot tell the service manager that the link is up", "error", err)
@@ -126,8 +126,7 @@ func (m serviceManager) ready(a announcement) error {
 	return nil
 }
 
-func logAnnouncement(log *daemon.Log, a announcement) {
-	log.Logger().Info(a.Summary)
+func logNotices(log *daemon.Log, a announcement) {
 	for _, notice := range a.Notices {
 		log.Logger().Info(notice)
 	}

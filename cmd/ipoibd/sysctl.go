@@ -160,7 +160,7 @@ func selectByName(name string, several bool) (selection, error) {
 		return sel, err
 	}
 
-	if strings.HasPrefix(tunable.Prefix, strings.TrimSuffix(name, ".")+".") {
+	if top := strings.TrimSuffix(name, ".") + "."; top == "net." || top == tunable.Prefix {
 		return selection{scope: tunable.Every, tunables: tunable.All}, nil
 	}
 	group := name

@@ -1,0 +1,242 @@
+package main
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"ipoibd/internal/control"
+	"ipoibd/internal/nstest"
+	"ipoibd/internal/tunable"
+	"ipoibd/ipoib"
+)
+
+// fakeDaemon stands behind a real control socket.
+type fakeDaemon struct {
+	control.Handler
+	name   string
+	mu     sync.Mutex
+	values tunable.Values
+}
+
+func serveFake(t *testing.T, name string) {
+	l, err := control.Listen(name, control.Here)
+	if err != nil {
+		t.Fatal(err)
+	}
+	server := control.NewServer(&fakeDaemon{name: name, values: tunable.Defaults()})
+	server.Serve(l)
+	t.Cleanup(server.Close)
+}
+
+func (d *fakeDaemon) Status() (control.Status, error) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return control.Status{PID: 42, Status: ipoib.Status{
+		Name: d.name, Mode: d.values.Settings.Mode, Waiting: "a cable",
+		Peers: []ipoib.PeerStatus{{Transport: "UD", Addresses: []netip.Addr{netip.MustParseAddr("10.0.0.2")}, Reason: "it said \x1b[2J"}},
+		Drops: map[string]uint64{"too_big": 3, "no_route": 0},
+	}}, nil
+}
+
+func (d *fakeDaemon) Tunables() (settings []tunable.Setting, _ error) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	for _, t := range tunable.All {
+		settings = append(settings, tunable.Setting{Key: t.Key, Value: t.Get(&d.values)})
+	}
+	return settings, nil
+}
+
+func (d *fakeDaemon) Set(_ context.Context, settings []tunable.Setting) (control.Change, error) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return control.Change{Applied: settings}, d.values.Apply(settings...)
+}
+
+func (d *fakeDaemon) Load(ctx context.Context, settings []tunable.Setting) (control.Change, error) {
+	return d.Set(ctx, settings)
+}
+
+func (d *fakeDaemon) SetMode(ctx context.Context, mode ipoib.Mode) (ipoib.Switch, error) {
+	_, err := d.Set(ctx, []tunable.Setting{{Key: "mode", Value: string(mode)}})
+	return ipoib.Switch{Mode: mode, MTU: 1234}, err
+}
+
+func (d *fakeDaemon) Monitor(_ context.Context, classes []string) (<-chan ipoib.Record, error) {
+	records := make(chan ipoib.Record, len(classes))
+	defer close(records)
+	for _, class := range classes {
+		records <- ipoib.Record{Time: time.Unix(1, 0), Class: class, Summary: "one\nline", Frame: []byte("<" + class + ">")}
+	}
+	return records, nil
+}
+
+func ipoibd(t *testing.T, line string) (status int, stdout, stderr string) {
+	var out, errs bytes.Buffer
+	status = run(t.Context(), strings.Fields("ipoibd "+line), &out, &errs)
+	return status, out.String(), errs.String()
+}
+
+func expectOutput(t *testing.T, line, want string) {
+	t.Helper()
+	if status, stdout, stderr := ipoibd(t, line); status != 0 || stdout != want {
+		t.Errorf("%s: status %d, %q, %q; want %q", line, status, stdout, stderr, want)
+	}
+}
+
+func expectError(t *testing.T, line string, wantStatus int, want string) {
+	t.Helper()
+	status, stdout, stderr := ipoibd(t, line)
+	if status != wantStatus || stdout != "" || strings.Count(stderr, "\n") != 1 || !strings.Contains(stderr, want) {
+		t.Errorf("%s: status %d, %q, %q; want %d and one line with %q", line, status, stdout, stderr, wantStatus, want)
+	}
+}
+
+func TestMisuse(t *testing.T) {
+	nstest.Enter(t)
+	for line, want := range map[string]string{
+		"":                                    "name a command",
+		"stauts":                              "did you mean status?",
+		"--bogus":                             "ipoibd --help",
+		"up":                                  "name the interface",
+		"up ib0 ib1":                          `unexpected argument "ib1"`,
+		"up ../x":                             "cannot name an interface",
+		"up ib0 --adress 10.0.0.1/24":         "did you mean --address?",
+		"up ib0 --mode":                       "needs a value",
+		"up ib0 --device --foreground":        "needs a value",
+		"up ib0 --underlay=":                  "is empty",
+		"up --mode conected ib0":              "did you mean connected?",
+		"up ib0 --address 10.0.0.1":           "with a prefix length",
+		"up ib0 --pkey 8000":                  "except 0x8000",
+		"up ib0 --device a --underlay b":      "give one",
+		"up ib0 --set cm.acept=0":             "the nearest is cm.accept",
+		"up ib0 --set mode":                   "KEY=VALUE",
+		"up ib0 --set net.ipoib.ib1.mtu=1500": "is not for ib0",
+		"up ib0 --timeout soon":               "is not a time",
+		"mode conected":                       "did you mean connected?",
+		"mode ib0 rc":                         "use datagram or connected",
+		"mode connected ib0":                  "the name comes before the mode",
+		"sysctl":                              "use -a",
+		"sysctl -w mode":                      "KEY=VALUE",
+		"sysctl -p --check":                   "give one",
+		"sysctl net.ipoib.ib0.mdoe":           "the nearest is net.ipoib.ib0.mode",
+		"resolve":                             "give an IP address",
+		"resolve ib0":                         "is not an IP address",
+		"monitor --class mad":                 "use cm, sa, event or data",
+		"monitor -w x --json":                 "give one",
+		"monitor -c many":                     "ipoibd monitor --help",
+	} {
+		expectError(t, line, exitMisuse, want)
+	}
+}
+
+func TestNoDaemon(t *testing.T) {
+	nstest.Enter(t)
+	for _, line := range []string{"down", "mode", "mode ib0", "mode connected", "status", "status --json", "sysctl -a", "sysctl -p", "resolve ::1", "monitor", "flush"} {
+		expectError(t, line, exitFailed, "start one with `ipoibd up ib0`")
+	}
+}
+
+func TestHelp(t *testing.T) {
+	for _, command := range newApp().Commands {
+		for _, line := range []string{"help " + command.Name, command.Name + " ib0 -h"} {
+			if status, stdout, _ := ipoibd(t, line); status != 0 || !strings.Contains(stdout, "Example:\n  ipoibd "+command.Name) {
+				t.Errorf("%s: status %d, %q", line, status, stdout)
+			}
+		}
+	}
+	expectOutput(t, "--version", "ipoibd version "+buildVersion()+"\n")
+}
+
+func TestMode(t *testing.T) {
+	nstest.Enter(t)
+	serveFake(t, "san")
+	expectOutput(t, "mode", "datagram\n")
+	expectOutput(t, "mode Connected", "san: connected mode, MTU 1234\n")
+	expectOutput(t, "mode san", "connected\n")
+	expectOutput(t, "mode san --json datagram", "{\n  \"mode\": \"datagram\",\n  \"mtu\": 1234\n}\n")
+	serveFake(t, "ib1")
+	expectError(t, "mode connected", exitFailed, "name one of ib1, san")
+}
+
+func TestStatus(t *testing.T) {
+	nstest.Enter(t)
+	serveFake(t, "ib0")
+	_, text, _ := ipoibd(t, "status")
+	for _, want := range []string{"^ib0: not up", "Waiting for: +a cable", "UD .* 10.0.0.2", `not on RC: it said \\x1b\[2J`, "too_big +3 "} {
+		if !regexp.MustCompile(want).MatchString(text) {
+			t.Errorf("no %s in\n%s", want, text)
+		}
+	}
+	if strings.Contains(text, "no_route") {
+		t.Errorf("a zero is shown in\n%s", text)
+	}
+
+	serveFake(t, "ib1")
+	expectError(t, "status --json", exitFailed, "name one of ib0, ib1")
+	_, text, _ = ipoibd(t, "status ib1 --json")
+	var object map[string]any
+	if err := json.Unmarshal([]byte(text), &object); err != nil || object["name"] != "ib1" || object["pid"] != 42.0 {
+		t.Errorf("got %s, %v", text, err)
+	}
+}
+
+func TestSysctl(t *testing.T) {
+	nstest.Enter(t)
+	serveFake(t, "ib0")
+	expectOutput(t, "sysctl mtu=0x5dc", "net.ipoib.ib0.mtu = 1500\n")
+	serveFake(t, "ib0.8001")
+	expectError(t, "sysctl mtu", exitFailed, "net.ipoib.NAME.KEY")
+	expectOutput(t, "sysctl net.ipoib.default.mtu", "net.ipoib.ib0.mtu = 1500\nnet.ipoib.ib0/8001.mtu = 0\n")
+	expectOutput(t, "sysctl -qw net/ipoib/ib0.8001/cm/accept=no", "")
+	expectOutput(t, "sysctl net.ipoib.ib0.8001.cm.accept -n", "0\n")
+	expectOutput(t, "sysctl -Ne net.ipoib.ib0.soft nonsense", "net.ipoib.ib0.soft.peers\nnet.ipoib.ib0.soft.allow\n")
+	expectOutput(t, "sysctl -nd mode", tunable.Mode.Meaning+" Takes datagram or connected; datagram by default.\n")
+	expectError(t, "sysctl net.ipoib.ib0.mtu=2000 net.ipoib.ib9.mtu=2000", exitFailed, `"ib9"`)
+	expectOutput(t, "sysctl --json net.ipoib.ib0.mtu", "{\n  \"net.ipoib.ib0.mtu\": \"1500\"\n}\n")
+
+	// What -a prints is a file that -p takes back.
+	_, all, _ := ipoibd(t, "sysctl -a")
+	file := filepath.Join(t.TempDir(), "saved")
+	if err := os.WriteFile(file, []byte(all), 0o644); err != nil {
+		t.Fatal(err)
+	}
+	expectOutput(t, "sysctl -q net.ipoib.*.mode=connected", "")
+	for _, line := range []string{"sysctl --check " + file, "sysctl -p " + file, "sysctl -a", "sysctl net.ipoib"} {
+		expectOutput(t, line, all)
+	}
+}
+
+func TestTheSampleFileHoldsTheDefaults(t *testing.T) {
+	sample, err := os.ReadFile("../../packaging/ipoibd.conf")
+	if err != nil {
+		t.Fatal(err)
+	}
+	entries, err := tunable.Parse("sample", bytes.ReplaceAll(sample, []byte("\n#net."), []byte("\nnet.")))
+	if err != nil || !slices.EqualFunc(entries, tunable.All, func(e tunable.Entry, t *tunable.Tunable) bool { return e.Value == t.Default() }) {
+		t.Errorf("got %v, %v", entries, err)
+	}
+}
+
+func TestMonitor(t *testing.T) {
+	nstest.Enter(t)
+	serveFake(t, "ib0")
+	expectOutput(t, "monitor --class sa,cm -c 1", time.Unix(1, 0).Format("15:04:05")+".000000 cm one\\nline\n")
+
+	file := filepath.Join(t.TempDir(), "capture")
+	expectOutput(t, "monitor --data -w "+file, "")
+	pcap, err := os.ReadFile(file)
+	if frames := regexp.MustCompile(`<\w+>`).FindAllString(string(pcap), -1); err != nil || !slices.Equal(frames, []string{"<cm>", "<data>", "<sa>"}) {
+		t.Errorf("captured %v, %v", frames, err)
+	}
+}

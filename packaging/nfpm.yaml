@@ -1,0 +1,41 @@
+# scripts/package.sh sets the variables and fills $STAGE.
+name: ipoibd
+arch: ${GOARCH}
+version: ${VERSION}
+version_schema: none
+release: "1"
+section: net
+maintainer: ${MAINTAINER}
+license: MIT
+description: |
+  IP over InfiniBand, with a mode that switches under load
+  ipoibd gives a host an IPoIB interface on InfiniBand, on RoCE or with no RDMA
+  hardware, and moves it between datagram and connected mode while it runs.
+
+contents:
+  - {src: "${STAGE}/ipoibd", dst: /usr/bin/ipoibd, expand: true, file_info: {mode: 0755}}
+  - {src: "${STAGE}/ipoibd.8.gz", dst: /usr/share/man/man8/ipoibd.8.gz, expand: true}
+  - {src: packaging/ipoibd.conf, dst: /etc/ipoibd/ipoibd.conf, type: config|noreplace}
+  - {dst: /etc/ipoibd, type: dir, file_info: {mode: 0755}}
+  - {dst: /etc/ipoibd/ipoibd.conf.d, type: dir, file_info: {mode: 0755}}
+  - {src: packaging/ipoibd@.service, dst: /usr/lib/systemd/system/ipoibd@.service}
+  - {src: packaging/completion/ipoibd.bash, dst: /usr/share/bash-completion/completions/ipoibd}
+  - {src: packaging/completion/ipoibd.fish, dst: /usr/share/fish/vendor_completions.d/ipoibd.fish}
+  - {src: packaging/completion/ipoibd.zsh, dst: /usr/share/zsh/vendor-completions/_ipoibd, packager: deb}
+  - {src: packaging/completion/ipoibd.zsh, dst: /usr/share/zsh/site-functions/_ipoibd, packager: rpm}
+  - {src: LICENSE, dst: /usr/share/doc/ipoibd/copyright, packager: deb}
+  - {src: LICENSE, dst: /usr/share/licenses/ipoibd/LICENSE, type: license, packager: rpm}
+
+scripts:
+  postinstall: packaging/reload-units.sh
+  preremove: packaging/stop-units.sh
+  postremove: packaging/reload-units.sh
+
+# The binary loads libibverbs only when it is asked for a real adapter.
+overrides:
+  deb:
+    depends: [libc6]
+    recommends: [libibverbs1, ibverbs-providers]
+  rpm:
+    depends: [glibc]
+    recommends: [libibverbs]
