@@ -40,9 +40,8 @@ type endpoint struct {
 	link     underlay.Link
 	counters *stats.Set
 	random   *rand.Rand
-	now      time.Time      // of the latest Poll or Flush
-	info     verbs.PortInfo // as last announced
-	gone     bool           // EventFatal has been reported
+	now      time.Time // of the latest Poll or Flush
+	gone     bool      // EventFatal has been reported
 	closed   bool
 
 	// The UD queue pair and queue pair 1.
@@ -70,12 +69,13 @@ type endpoint struct {
 }
 
 func newEndpoint(p *Port, config verbs.Config) (*endpoint, error) {
-	info, err := p.Info()
+	_, err := p.Info() // for the subnets
 	if err != nil {
 		return nil, err
 	}
+	p.changed = false
 	e := &endpoint{
-		port: p, link: p.link, counters: config.Stats, random: config.Rand, info: info,
+		port: p, link: p.link, counters: config.Stats, random: config.Rand,
 		groups: map[netip.Addr]int{}, agents: map[uint8]*agent{}, conns: map[wire.QPN]*conn{},
 	}
 	e.link.SetCounters(e.counters)
@@ -161,17 +161,15 @@ func (e *endpoint) Poll(ready uint, now time.Time) *verbs.Batch {
 }
 
 func (e *endpoint) followPort() {
-	info, err := e.port.Info()
-	if err != nil {
+	if _, err := e.port.Info(); err != nil {
 		e.gone = true
 		e.report(verbs.Event{Kind: verbs.EventFatal, Err: err})
 		return
 	}
-	if info.State != e.info.State || info.Phys != e.info.Phys || info.MTU != e.info.MTU || info.Device != e.info.Device {
-		e.out.trainsWork = e.link.TakesTrains()
+	if e.port.changed {
+		e.port.changed, e.out.trainsWork = false, e.link.TakesTrains()
 		e.report(verbs.Event{Kind: verbs.EventPortChanged})
 	}
-	e.info = info
 }
 
 func (e *endpoint) report(event verbs.Event) { e.batch.Events = append(e.batch.Events, event) }

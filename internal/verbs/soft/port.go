@@ -25,6 +25,8 @@ type Port struct {
 	link     underlay.Link
 	addr     netip.Addr
 	endpoint *endpoint
+	last     verbs.PortInfo // as last read
+	changed  bool           // it has differed since the last EventPortChanged
 
 	peers   []netip.Addr // sorted, and without addr
 	allow   []netip.Prefix
@@ -114,6 +116,9 @@ func (p *Port) Info() (verbs.PortInfo, error) {
 	} else if state.Enabled {
 		info.Phys = verbs.PhysPolling
 	}
+	// Any reading counts, or a caller who saw a passing state would keep it.
+	p.changed = p.changed || info.Phys != p.last.Phys || info.MTU != p.last.MTU || info.Device != p.last.Device
+	p.last = info
 	return info, nil
 }
 

@@ -16,6 +16,8 @@ const (
 	// fromID is the distance from the IPv4 identification to the UDP payload.
 	fromID = ipv4Len - 4 + udpLen
 
+	vectorLen, minVectors = 16, 4
+
 	protocolUDP  = 17
 	dontFragment = 0x4000
 )
@@ -48,7 +50,7 @@ func (c *ICRC) Seal(packet []byte, id uint16) {
 // Check verifies a packet that Header.Parse has accepted. A UDP socket does not
 // reveal the IPv4 identification, so Check tries guess, and failing that finds
 // the one value, if there is any, that makes the CRC right. It returns that
-// value. The packet is written to, but left as it was.
+// value.
 func (c *ICRC) Check(packet []byte, guess uint16) (id uint16, ok bool) {
 	end := len(packet) - icrcLen
 	difference := c.sum(packet, guess) ^ le.Uint32(packet[end:])
@@ -71,11 +73,20 @@ func (c *ICRC) sum(packet []byte, id uint16) uint32 {
 		crc ^= idEffect[0][id>>8] ^ idEffect[1][id&0xff]
 	}
 	// Switches may set the congestion bits of byte 4, so it counts as ones.
-	congestion := packet[4]
-	packet[4] = 0xff
-	crc = crc32.Update(crc, crc32.IEEETable, packet[:len(packet)-icrcLen])
-	packet[4] = congestion
-	return crc
+	register := addWord(^crc, le.Uint32(packet))
+	register = addWord(register, le.Uint32(packet[4:])|0xff)
+	// Package crc32 is fast on whole vectors, but takes what is left a byte at a
+	// time, which costs nearly as much as a kilobyte does.
+	rest := packet[8 : len(packet)-icrcLen]
+	for ; len(rest)%vectorLen >= 4 || len(rest) >= 4 && len(rest) < minVectors*vectorLen; rest = rest[4:] {
+		register = addWord(register, le.Uint32(rest))
+	}
+	return crc32.Update(^register, crc32.IEEETable, rest)
+}
+
+func addWord(register, word uint32) uint32 {
+	w := register ^ word
+	return wordEffect[0][byte(w)] ^ wordEffect[1][byte(w>>8)] ^ wordEffect[2][byte(w>>16)] ^ wordEffect[3][w>>24]
 }
 
 // sumHeaders rebuilds the headers with ones in each field that a router may change.
@@ -112,17 +123,23 @@ func multiply(a, b uint32) (product uint32) {
 	return product
 }
 
-// idEffect gives what each byte of the identification adds to the headers' CRC.
-var idEffect = func() (effect [2][256]uint32) {
+// wordEffect and idEffect give what each byte of a word adds to the CRC just
+// after it, and each byte of the identification to the CRC of the headers.
+var wordEffect, idEffect = effects(4), effects(fromID)
+
+// effects tabulates the four bytes that start the given distance before the end.
+func effects(distance int) (effect [4][256]uint32) {
 	shift := uint32(one)
-	for range 8 * fromID {
+	for range 8 * distance {
 		shift = timesX(shift)
 	}
-	for value := range uint32(256) {
-		effect[0][value], effect[1][value] = multiply(value, shift), multiply(value<<8, shift)
+	for i := range effect {
+		for value := range uint32(256) {
+			effect[i][value] = multiply(value<<(8*i), shift)
+		}
 	}
 	return effect
-}()
+}
 
 // inverseShifts[n] is x^-32n, which undoes n words of CRC.
 var inverseShifts = func() (inverse [(fromID + MaxLen) / 4]uint32) {
