@@ -134,13 +134,13 @@ func (n *node) take(batch *verbs.Batch) {
 }
 
 // awaitEvent returns the first event of a kind, and forgets it and all before.
-func (n *node) awaitEvent(kind verbs.EventKind, others ...*node) verbs.Event {
+func (n *node) awaitEvent(kind verbs.EventKind) verbs.Event {
 	n.t.Helper()
 	var i int
 	drive(n.t, "an event", func() bool {
 		i = slices.IndexFunc(n.events, func(e verbs.Event) bool { return e.Kind == kind })
 		return i >= 0
-	}, append(others, n)...)
+	}, n)
 	event := n.events[i]
 	n.events = n.events[i+1:]
 	return event

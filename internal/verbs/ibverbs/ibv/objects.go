@@ -28,7 +28,7 @@ func Open(name string) (*Device, error) {
 	if err != nil {
 		return nil, err
 	}
-	defer lib.freeDeviceList.call(list) //nolint:errcheck // it returns void
+	defer lib.freeDeviceList.call(list)
 	for _, entry := range unsafe.Slice(at[uintptr](list), count) {
 		if unix.ByteSliceToString(at[device](entry).name[:]) == name {
 			return open(entry)
