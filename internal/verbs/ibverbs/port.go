@@ -123,8 +123,7 @@ func chooseRoCEGID(gids []GIDReport, present wire.GID) GIDReport {
 	return best
 }
 
-// Info reports a RoCE port that has a link but no address as initialising, as
-// an InfiniBand port is until it has a LID.
+// Info reports a zero GID for a RoCE port whose Ethernet device has no address.
 func (p *port) Info() (verbs.PortInfo, error) {
 	if err := p.refresh(); err != nil {
 		return verbs.PortInfo{}, fmt.Errorf("cannot query %s: %w", p, err)
@@ -143,9 +142,6 @@ func (p *port) Info() (verbs.PortInfo, error) {
 	info.PortGUID = portGUID(dir)
 	if p.isRoCE() {
 		info.LinkLayer = verbs.Ethernet
-		if info.State == verbs.PortActive && info.GID == (wire.GID{}) {
-			info.State = verbs.PortInit
-		}
 		if info.PortGUID == 0 {
 			info.PortGUID = info.NodeGUID
 		}
