@@ -1,14 +1,20 @@
 package netns
 
 import (
+	"crypto/rand"
 	"encoding/json"
 	"fmt"
+	"io"
 	"net"
 	"net/netip"
 	"os"
 	"slices"
+	"strings"
 	"syscall"
 	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
 
 	"ipoibd/internal/control"
 	"ipoibd/ipoib"
@@ -42,6 +48,8 @@ func transportOf(mode ipoib.Mode) string {
 type daemon struct {
 	*process
 	name string
+	// notices is what the daemon has told its service manager, which is us.
+	notices transcript
 	// endSeen says that the test has dealt with the daemon's exit.
 	endSeen bool
 }
@@ -83,7 +91,13 @@ func (h *host) serve(binary, name string, options ...any) *daemon {
 	if _, err := os.Stat(h.tunableFile()); err != nil {
 		h.saveTunables("")
 	}
-	d := &daemon{name: name, process: h.spawn(verbatim(binary), "up", name, "--foreground --config", verbatim(h.tunableFile()), options)}
+	d := &daemon{name: name}
+	manager, err := net.ListenUnixgram("unixgram", &net.UnixAddr{Name: "/run/notify-" + rand.Text()})
+	must(h.t, err)
+	h.t.Cleanup(func() { manager.Close() })
+	go io.Copy(&d.notices, manager) //nolint:errcheck // It ends when the socket is closed.
+	d.process = h.spawn("env", "NOTIFY_SOCKET="+manager.LocalAddr().String(),
+		verbatim(binary), "up", name, "--foreground --config", verbatim(h.tunableFile()), options)
 	h.t.Cleanup(func() {
 		if h.t.Failed() && d.running() {
 			d.signal(syscall.SIGCONT)
@@ -109,9 +123,10 @@ func (h *host) saveTunables(text string) {
 	must(h.t, os.WriteFile(h.tunableFile(), []byte(text), 0o600))
 }
 
+// ready waits, as systemd does, until the daemon says that the link works.
 func (d *daemon) ready() *daemon {
 	d.host.t.Helper()
-	d.awaitOutput(d.name + " is up: ")
+	d.await(d.notices.String, "READY=1")
 	return d
 }
 
@@ -237,5 +252,86 @@ func (h *host) awaitNoLeak(before resources) {
 			return fmt.Errorf("%s holds %+v, and before held %+v", h.name, now, before)
 		}
 		return nil
+	})
+}
+
+// awaitQueuePairs waits for a number of them. The UD queue pair is one, and an
+// accepted connection's lingers for a second after its end.
+func (h *host) awaitQueuePairs(want int) {
+	h.t.Helper()
+	eventually(h.t, func() error {
+		got := h.status().QueuePairs
+		return expect(got == want, "%s has %d queue pairs, want %d", h.name, got, want)
+	})
+}
+
+// awaitUp waits until the link works, or until it does not.
+func (h *host) awaitUp(want bool) (status control.Status) {
+	h.t.Helper()
+	eventually(h.t, func() error {
+		status = h.status()
+		return expect(status.Up == want, "%s: up is %v (waiting for %q)", h.name, status.Up, status.Waiting)
+	})
+	return status
+}
+
+// staysIdle fails the test if the daemon uses the processor with nothing to do.
+func (d *daemon) staysIdle() {
+	d.host.t.Helper()
+	// Even on a busy machine, a daemon that spins gets more than this share.
+	const window, allowance = 500 * time.Millisecond, 50 * time.Millisecond
+	before := d.processorTime()
+	time.Sleep(window)
+	if used := d.processorTime() - before; used > allowance {
+		d.host.t.Errorf("%v used %v of processor time in %v of rest", d, used, window)
+	}
+}
+
+func (d *daemon) processorTime() time.Duration {
+	d.host.t.Helper()
+	// This is the clock that clock_getcpuclockid(3) names.
+	const schedulerClock = 2
+	var now unix.Timespec
+	must(d.host.t, unix.ClockGettime(int32(^d.cmd.Process.Pid<<3|schedulerClock), &now))
+	return time.Duration(now.Nano())
+}
+
+// detach runs a plain `ipoibd up`, which leaves its daemon in the background
+// until the test ends, and returns what it printed.
+func (h *host) detach(name string, options ...any) string {
+	h.t.Helper()
+	up := h.try(verbatim(raceBinary()), "up", name, options)
+	must(h.t, up.failure())
+	h.t.Cleanup(func() {
+		// These are the processes of a namespace that the test made.
+		for _, pid := range h.processes() {
+			_ = syscall.Kill(pid, syscall.SIGTERM)
+		}
+		h.awaitNoProcess()
+		if h.t.Failed() {
+			log, _ := os.ReadFile(logFile(name))
+			h.t.Logf("the detached daemons named %s logged:\n%s", name, log)
+		}
+	})
+	return up.output()
+}
+
+// logFile is where a detached daemon logs, as the sandbox has no syslog.
+func logFile(name string) string { return "/var/log/ipoibd/" + name + ".log" }
+
+// processes lists those in the host's namespace.
+func (h *host) processes() (pids []int) {
+	h.t.Helper()
+	for _, word := range strings.Fields(outside(h.t).run("ip netns pids", h.namespace)) {
+		pids = append(pids, decode[int](h.t, word))
+	}
+	return pids
+}
+
+func (h *host) awaitNoProcess() {
+	h.t.Helper()
+	eventually(h.t, func() error {
+		pids := h.processes()
+		return expect(pids == nil, "%s still has the processes %v", h.name, pids)
 	})
 }

@@ -73,10 +73,9 @@ func newHost(t *testing.T, name string) *host {
 	t.Helper()
 	needSandbox(t)
 	h := &host{t: t, name: name, namespace: fmt.Sprintf("%s-%d", name, namespaceCount.Add(1)), folder: t.TempDir()}
-	outside := &host{t: t, name: "sandbox"}
-	outside.run("ip netns add", h.namespace)
+	outside(t).run("ip netns add", h.namespace)
 	t.Cleanup(func() {
-		outside.try("ip netns delete", h.namespace) // The test may have done it.
+		outside(t).try("ip netns delete", h.namespace) // The test may have done it.
 		reports, _ := filepath.Glob(h.path(raceLog + ".*"))
 		for _, report := range reports {
 			text, _ := os.ReadFile(report)
@@ -86,6 +85,9 @@ func newHost(t *testing.T, name string) *host {
 	h.run("ip link set lo up")
 	return h
 }
+
+// outside is the sandbox's own namespace, which belongs to no host.
+func outside(t *testing.T) *host { return &host{t: t, name: "sandbox"} }
 
 // path names a file of the host's own.
 func (h *host) path(name string) string { return filepath.Join(h.folder, name) }
@@ -141,6 +143,22 @@ func (h *host) forward() {
 func (h *host) addAddress(device string, ip netip.Addr) {
 	h.t.Helper()
 	h.run("ip address add", subnetOf(ip), "dev", device)
+}
+
+// addrs parses addresses.
+func addrs(texts ...string) (ips []netip.Addr) {
+	for _, text := range texts {
+		ips = append(ips, netip.MustParseAddr(text))
+	}
+	return ips
+}
+
+// familyFlag chooses an address's family for ip.
+func familyFlag(ip netip.Addr) string {
+	if ip.Is4() {
+		return "-4"
+	}
+	return "-6"
 }
 
 func subnetOf(ip netip.Addr) netip.Prefix {

@@ -102,7 +102,13 @@ func (h *host) run(command ...any) string {
 }
 
 func (p *process) String() string {
-	return fmt.Sprintf("%s: `%s`", p.host.name, strings.NewReplacer(plainBinary(), "ipoibd", raceBinary(), "ipoibd").Replace(strings.Join(p.cmd.Args, " ")))
+	line := strings.Join(p.cmd.Args, " ")
+	for _, binary := range []string{plainBinary(), raceBinary()} {
+		if _, arguments, found := strings.Cut(line, binary); found {
+			line = "ipoibd" + arguments
+		}
+	}
+	return fmt.Sprintf("%s: `%s`", p.host.name, line)
 }
 
 func (p *process) output() string { return p.stdout.String() + p.stderr.String() }
@@ -142,13 +148,18 @@ func (p *process) failure() error {
 // awaitOutput waits until the process has printed text.
 func (p *process) awaitOutput(text string) {
 	p.host.t.Helper()
+	p.await(p.output, text)
+}
+
+func (p *process) await(said func() string, text string) {
+	p.host.t.Helper()
 	eventually(p.host.t, func() error {
 		p.host.t.Helper()
-		running, printed := p.running(), strings.Contains(p.output(), text)
+		running, printed := p.running(), strings.Contains(said(), text)
 		if !running && !printed {
-			p.host.t.Fatalf("%v ended (%v) without printing %q:\n%s", p, p.cmd.ProcessState, text, p.output())
+			p.host.t.Fatalf("%v ended (%v) without saying %q:\n%s", p, p.cmd.ProcessState, text, p.output())
 		}
-		return expect(printed, "%v has not printed %q:\n%s", p, text, p.output())
+		return expect(printed, "%v has not said %q:\n%s", p, text, p.output())
 	})
 }
 

@@ -24,6 +24,31 @@ func (h *host) reaches(to any, options ...any) func() error {
 	return func() error { return h.try("ping -n -c 1 -W 0.2", options, to).failure() }
 }
 
+// pingFails checks that an echo request draws the complaint in place of an answer.
+func (h *host) pingFails(to any, complaint string, options ...any) {
+	h.t.Helper()
+	ping := h.try("ping -n -c 1 -W", patience.Seconds(), options, to)
+	if ping.exitStatus() == 0 || !strings.Contains(ping.output(), complaint) {
+		h.t.Fatalf("%v: want %q, got:\n%s", ping, complaint, ping.output())
+	}
+}
+
+// unreachable is ping's complaint when address resolution fails.
+func unreachable(ip netip.Addr) string {
+	if ip.Is4() {
+		return "Destination Host Unreachable"
+	}
+	return "Address unreachable"
+}
+
+// tooBig is ping's complaint when it is told of a smaller MTU.
+func tooBig(ip netip.Addr, mtu int) string {
+	if ip.Is4() {
+		return fmt.Sprintf("Frag needed and DF set (mtu = %d)", mtu)
+	}
+	return fmt.Sprintf("Packet too big: mtu=%d", mtu)
+}
+
 // whole gives ping's options for an IP packet of the size that may not be fragmented.
 func whole(to netip.Addr, size int) string { return fmt.Sprint("-M do -s ", size-headerSize(to)) }
 
@@ -63,6 +88,23 @@ func (h *host) listenUDP(at netip.AddrPort) (conn *net.UDPConn) {
 	}))
 	h.t.Cleanup(func() { conn.Close() })
 	return conn
+}
+
+// probe sends datagrams until one reaches the socket, and returns how long that took.
+func (h *host) probe(to netip.AddrPort, socket *net.UDPConn) time.Duration {
+	h.t.Helper()
+	start := time.Now()
+	sender := h.dial("udp", to)
+	eventually(h.t, func() error {
+		// An error is the news that an earlier one did not arrive.
+		_, _ = sender.Write([]byte("probe"))
+		must(h.t, socket.SetReadDeadline(time.Now().Add(pollInterval)))
+		if _, err := socket.Read(make([]byte, 1)); err != nil {
+			return fmt.Errorf("nothing from %s reaches %v: %w", h.name, to, err)
+		}
+		return nil
+	})
+	return time.Since(start)
 }
 
 // background runs a job, and returns a function that waits for its result.
@@ -151,6 +193,9 @@ func (f *flow) arrivesPerfectly() {
 		}
 	}
 }
+
+// steady is a light stream that lasts until it is finished.
+var steady = stream.Spec{Size: 1000, Rate: 500}
 
 // few is a short stream of datagrams of a size.
 func few(size int) stream.Spec { return stream.Spec{Size: size, Rate: 200, Count: 5} }
