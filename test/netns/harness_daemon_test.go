@@ -187,15 +187,15 @@ func (h *host) setMode(mode ipoib.Mode) {
 	h.run("ipoibd mode", mode)
 }
 
-// peer returns what the host knows of the holder of an address.
-func (h *host) peer(ip netip.Addr) (ipoib.PeerStatus, bool) {
+// peer returns what the host knows of the holder of an address, if anything.
+func (h *host) peer(ip netip.Addr) ipoib.PeerStatus {
 	h.t.Helper()
 	for _, p := range h.status().Peers {
 		if slices.Contains(p.Addresses, ip) {
-			return p, true
+			return p
 		}
 	}
-	return ipoib.PeerStatus{}, false
+	return ipoib.PeerStatus{}
 }
 
 // awaitTransport pings an address, since connections open on demand, until the
@@ -204,7 +204,7 @@ func (h *host) awaitTransport(ip netip.Addr, transport string) {
 	h.t.Helper()
 	h.ping(ip)
 	eventually(h.t, func() error {
-		p, _ := h.peer(ip)
+		p := h.peer(ip)
 		return expect(p.Transport == transport, "%s does not send to %v over %s: %+v", h.name, ip, transport, p)
 	})
 }
@@ -296,10 +296,11 @@ func (d *daemon) processorTime() time.Duration {
 	return time.Duration(now.Nano())
 }
 
-// detach runs a plain `ipoibd up`, which leaves its daemon in the background
+// detach runs a plain `ipoibd up ib0`, which leaves its daemon in the background
 // until the test ends, and returns what it printed.
-func (h *host) detach(name string, options ...any) string {
+func (h *host) detach(options ...any) string {
 	h.t.Helper()
+	const name = "ib0"
 	up := h.try(verbatim(raceBinary()), "up", name, options)
 	must(h.t, up.failure())
 	h.t.Cleanup(func() {
