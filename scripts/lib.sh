@@ -31,14 +31,14 @@ die() {
 declare -A package_of=(
 	[ip]=iproute2 [ss]=iproute2 [tc]=iproute2 [ping]=iputils-ping [nft]=nftables
 	[unshare]=util-linux [setpriv]=util-linux [cc]="gcc libc6-dev"
-	[scapy]=python3-scapy [verbs.h]=libibverbs-dev
+	[scapy]=python3-scapy [rdma-headers]="libibverbs-dev librdmacm-dev"
 )
 
 # have REQUIREMENT: whether a program, or one of the things named here, is present.
 have() {
 	case $1 in
 	cc) echo '#include <stdlib.h>' | "${CC:-cc}" -E - ;;
-	verbs.h) echo '#include <infiniband/verbs.h>' | "${CC:-cc}" -E - ;;
+	rdma-headers) printf '#include <%s>\n' infiniband/verbs.h rdma/rdma_cma.h | "${CC:-cc}" -E - ;;
 	scapy) /usr/bin/python3 -c 'import scapy' || python3 -c 'import scapy' ;;
 	*) command -v "$1" ;;
 	esac >/dev/null 2>&1
@@ -69,6 +69,7 @@ need_go() {
 }
 
 # build [PACKAGE]...: puts ipoibd, stream and any further programs on the PATH.
+# shellcheck disable=SC2120 # Most scripts need no further programs.
 build() {
 	need_go
 	(cd "$root" && CGO_ENABLED=0 go build -o "$bin/" ./cmd/ipoibd ./test/stream/cmd/stream "$@")
@@ -99,20 +100,32 @@ suffices() {
 		ip tuntap add probe mode tun' >/dev/null 2>&1
 }
 
+# try_privileges [PREFIX]...: keeps the prefix, if it suffices.
+try_privileges() {
+	privileged=("$@")
+	suffices "$@"
+}
+
 # find_privileges: sets the array `privileged` to the prefix that makes a command
 # root. That is nothing, or else a user namespace, or else sudo.
 find_privileges() {
+	local sudo=(sudo env "PATH=$PATH" "CI=${CI:-}") buffer wanted=$((4 << 20))
 	need ip unshare setpriv mount
 	[[ -c /dev/net/tun ]] ||
 		die "there is no /dev/net/tun: run 'modprobe tun', or start the container with --device /dev/net/tun"
-	privileged=()
-	suffices && return
-	privileged=(unshare --map-root-user --net --mount)
-	suffices "${privileged[@]}" && return
+	try_privileges && return
+
+	# Only the machine's own root can give a socket more buffer than this.
+	buffer=$(cat /proc/sys/net/core/rmem_max 2>/dev/null || echo $wanted)
+	((buffer < wanted)) && sudo -n true 2>/dev/null && try_privileges "${sudo[@]}" && return
+	if try_privileges unshare --map-root-user --net --mount; then
+		((buffer >= wanted)) ||
+			say "Note: net.core.rmem_max is only $buffer, so datagram mode may drop packets under load. With $wanted it has room."
+		return
+	fi
 	if ((EUID != 0)) && have sudo; then
 		say "A user namespace is not enough on this machine, so this uses sudo."
-		privileged=(sudo env "PATH=$PATH" "CI=${CI:-}")
-		can_be_root && suffices "${privileged[@]}" && return
+		can_be_root && try_privileges "${sudo[@]}" && return
 	fi
 	die "cannot make network namespaces with veth and TUN devices: run as root, and in a container add --privileged"
 }
