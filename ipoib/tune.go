@@ -13,6 +13,9 @@ import (
 
 // tune puts new settings in force.
 func (e *engine) tune(s Settings, now time.Time) error {
+	if e.closing.phase != running {
+		return ErrClosed
+	}
 	if err := s.check(); err != nil {
 		return err
 	}
