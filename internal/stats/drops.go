@@ -71,7 +71,7 @@ var DropLabels = [numDrops]Label{
 	DropWrongPKey:       {"wrong_pkey", "The packet belongs to another partition."},
 	DropWrongQKey:       {"wrong_qkey", "A datagram had the wrong Q_Key."},
 	DropUnknownQP:       {"unknown_qp", "No queue pair here takes this number from this sender."},
-	DropDuplicate:       {"duplicate", "A connection's packet had arrived before; nothing is lost."},
+	DropDuplicate:       {"duplicate", "A connection's packet, or another copy of a group's, had arrived before; nothing is lost."},
 	DropOutOfSequence:   {"out_of_sequence", "A connection's packet came after a gap; the sender repeats it."},
 	DropNoReceiveBuffer: {"no_receive_buffer", "No buffer was free for a connection's message; the sender repeats it."},
 	DropReceiveFailed:   {"receive_failed", "The adapter reported a failed receive."},
