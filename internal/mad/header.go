@@ -83,6 +83,7 @@ type Status uint16
 
 const (
 	StatusBusy             Status = 0x0001
+	StatusUnsupported      Status = 0x000c
 	StatusNoResources      Status = 0x0100
 	StatusInvalid          Status = 0x0200
 	StatusNoRecords        Status = 0x0300
@@ -98,7 +99,7 @@ var statusNames = map[Status]string{
 	0x0002:                 "redirected",
 	0x0004:                 "unsupported version",
 	0x0008:                 "unsupported method",
-	0x000c:                 "unsupported method for the attribute",
+	StatusUnsupported:      "unsupported method for the attribute",
 	0x001c:                 "invalid value",
 	StatusNoResources:      "no resources",
 	StatusInvalid:          "invalid request",

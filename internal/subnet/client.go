@@ -132,6 +132,12 @@ func (c *Client) Handle(m verbs.MAD, now time.Time) {
 		t.trouble = "it stayed busy; see the subnet manager's log"
 		return
 	}
+	// Every administrator takes our requests. This is how Linux answers them on a
+	// port whose subnet manager has stopped.
+	if answer.Status == mad.StatusUnsupported {
+		t.trouble = fmt.Sprintf("no subnet manager runs at LID %d any more; start one, such as opensm", m.Source.LID)
+		return
+	}
 	c.heardAt = now
 	c.finishStep(t, answer, nil, now)
 }

@@ -63,6 +63,16 @@ func TestBusyIsRetried(t *testing.T) {
 	o.want(t, nil)
 }
 
+func TestAPortWithoutItsManagerRefusesNothing(t *testing.T) {
+	a := newAdministrator(t)
+	o := a.askJoin(broadcast, Member)
+	for a.Busy() {
+		a.refuse(a.take(), mad.StatusUnsupported)
+		a.run(a.Deadline().Sub(a.now))
+	}
+	o.want(t, ErrNoAnswer, "no subnet manager runs at LID 1")
+}
+
 func TestManagerMoves(t *testing.T) {
 	a := newAdministrator(t)
 	o := a.askPath(somePort)
