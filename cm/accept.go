@@ -110,14 +110,6 @@ func (m *Manager) makeRoom(from opener, now time.Time) bool {
 	return !m.atLimit(len(m.byRequest))
 }
 
-// DropAccepted ends every accepted connection and frees its queue pair at once.
-// It is for a link that is lost or shutting down.
-func (m *Manager) DropAccepted(now time.Time) {
-	for _, c := range m.accepted() {
-		m.discard(c, now)
-	}
-}
-
 func (m *Manager) discard(c *Conn, now time.Time) {
 	m.noteData(c, now)
 	m.apply(c, c.machine.abandon(mad.RejectTimeout), now)

@@ -183,6 +183,25 @@ func TestDropAccepted(t *testing.T) {
 	})
 }
 
+func TestFarewellsAreRepeatedWhenTheLinkIsBack(t *testing.T) {
+	everywhere(t, func(t *testing.T, f *fabric, a, b *host) {
+		in := a.connect(b)
+		f.run(10 * latency)
+		f.fault = func(mad.CM) []time.Duration { return nil }
+		b.DropAccepted(f.now)
+		if f.run(2 * timeWaitFor); !in.Ready() {
+			t.Fatal("the news crossed a link that is down")
+		}
+		f.fault = nil
+		b.RepeatFarewells(f.now)
+		f.run(10 * latency)
+		wantErr(t, in.Err(), ErrDisconnected, "by the peer")
+		if f.run(2 * timeWaitFor); !b.Deadline().IsZero() || b.config.Stats.Drops[stats.DropStrayMAD] != 0 {
+			t.Errorf("deadline %v, drops %v", b.Deadline(), b.config.Stats.Drops)
+		}
+	})
+}
+
 func TestTimeWaitIsBounded(t *testing.T) {
 	w := newTimeWait()
 	for id := range uint32(maxStubs + 10) {

@@ -62,6 +62,9 @@ type Manager struct {
 	timeWait  timeWait
 	timers    when.Queue[*Conn]
 	news      []*Conn // whose owners are yet to be told of a change
+
+	farewells  []farewell
+	farewellAt time.Time // zero while the link is down
 }
 
 // New returns a Manager that refuses every request until SetPolicy.
@@ -92,11 +95,14 @@ func (m *Manager) SetPolicy(p Policy) {
 }
 
 // Deadline is when Tick is due, or the zero time.
-func (m *Manager) Deadline() time.Time { return when.Earliest(m.timers.Next(), m.timeWait.deadline()) }
+func (m *Manager) Deadline() time.Time {
+	return when.Earliest(when.Earliest(m.timers.Next(), m.timeWait.deadline()), m.farewellAt)
+}
 
 // Tick repeats messages, gives up on silent peers and frees what has expired.
 func (m *Manager) Tick(now time.Time) {
 	m.timeWait.expire(now)
+	m.sendFarewells(now)
 	for {
 		c, ok := m.timers.Pop(now)
 		if !ok {

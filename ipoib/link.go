@@ -162,6 +162,7 @@ func (e *engine) linkUp(now time.Time) {
 	e.log.Info("link is up", "address", l.self.Address, "mtu", e.host.mtu, "mode", e.settings.Mode)
 	l.up = true
 	e.setConnectionPolicy()
+	e.connections.RepeatFarewells(now)
 	e.addLinkLocal()
 	e.followHost(host.ChangedAddresses|host.ChangedGroups, now)
 	e.sayHello(now)

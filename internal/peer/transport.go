@@ -1,6 +1,7 @@
 package peer
 
 import (
+	"cmp"
 	"errors"
 	"time"
 
@@ -28,6 +29,8 @@ const (
 	// stallTime is how long a connection may take nothing before we give it up.
 	// An adapter's own retries normally end sooner.
 	stallTime = 3 * time.Second
+	// lastAckTime is how long a peer that has ended a connection goes on receiving.
+	lastAckTime = time.Second
 
 	firstRedial = 500 * time.Millisecond
 	lastRedial  = 30 * time.Second
@@ -80,6 +83,8 @@ func (p *peer) step(now time.Time) bool {
 		}
 	case onRC:
 		switch {
+		case p.conn.Err() != nil:
+			p.enter(drainingRC, now.Add(lastAckTime))
 		case !keep:
 			p.enter(drainingRC, now.Add(stallTime))
 		case !when.Due(p.deadline, now):
@@ -94,7 +99,7 @@ func (p *peer) step(now time.Time) bool {
 		case p.rc.Sender.Pending() == 0:
 			p.fallBack(p.conn.Err(), now)
 		case when.Due(p.deadline, now):
-			p.fallBack(errStalled, now)
+			p.fallBack(cmp.Or(p.conn.Err(), errStalled), now)
 		default:
 			return false
 		}
