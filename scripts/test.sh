@@ -47,7 +47,7 @@ find_linter() {
 }
 
 shell_scripts() {
-	grep -rlIE --exclude-dir={.git,build,dist} --exclude='*.md' --exclude='*.go' \
+	grep -rlIE --exclude-dir={.git,build,dist} --exclude='*.'{md,go,tmpl} \
 		'^(#!.*[/ ](ba)?sh\b|# shellcheck shell=)' .
 }
 
