@@ -18,6 +18,7 @@ type datagramQP struct {
 	number wire.QPN
 	ring   *ring
 
+	used      bool // it has left the reset state
 	bound     bool
 	pkey      wire.PKey
 	pkeyIndex uint16
@@ -97,14 +98,17 @@ func (e *endpoint) Bind(pkey wire.PKey, qkey uint32) error {
 // reset, which is the only way to change its partition. It stays attached.
 func (e *endpoint) restartDatagramQP(pkeyIndex uint16, qkey uint32) error {
 	ud := &e.ud
-	if err := ud.qp.Modify(ibv.QPAttr{State: ibv.StateReset}, 0); err != nil {
-		e.die(err)
-		return err
+	// Intel's irdma takes a reset for the error state, and never leaves that.
+	if ud.used {
+		if err := ud.qp.Modify(ibv.QPAttr{State: ibv.StateReset}, 0); err != nil {
+			e.die(err)
+			return err
+		}
 	}
 	ud.bound, ud.broken, ud.sendFailed, ud.ring.stopped = false, false, false, true
 	attr := ibv.QPAttr{State: ibv.StateInit, PKeyIndex: pkeyIndex, Port: uint8(e.port.number), QKey: qkey}
 	err := ud.qp.Modify(attr, ibv.SetPKeyIndex|ibv.SetPort|ibv.SetQKey)
-	if err == nil {
+	if ud.used = err == nil; ud.used {
 		err = e.start(ud.ring)
 	}
 	if err == nil {
