@@ -83,6 +83,14 @@ func TestSizesKeepWithinTheDevice(t *testing.T) {
 	}
 }
 
+func TestSendQueuesFitInMlx5Entries(t *testing.T) {
+	const entries, perDatagram, perMessage = 32768, 2, 4
+	s, err := fit(verbs.Config{SendQueue: 8192}, ibv.DeviceAttr{MaxSGE: 30, MaxQPWR: entries, MaxCQE: 4194303})
+	if err != nil || s.sends*perDatagram > entries || s.connSends*perMessage > entries {
+		t.Errorf("got %+v, %v", s, err)
+	}
+}
+
 // The IPv4 header of a packet from a ConnectX-4, 10.0.17.1 to 10.0.18.1.
 const capturedIPv4 = "45c2003c718c4000401191610a0011010a001201"
 

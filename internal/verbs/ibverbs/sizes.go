@@ -23,6 +23,12 @@ const (
 	// after adding a spare entry.
 	connSends = 127
 
+	// A device counts its send queue in its smallest entries. On mlx5 a request
+	// with two parts takes up to entriesPerSend of them. Small limits are taken
+	// at their word.
+	entriesPerSend = 4
+	trustedSends   = 2048
+
 	// Without a shared receive queue, each accepted connection has a ring.
 	maxConnRings = 128
 	connReceives = 8
@@ -59,11 +65,12 @@ func fit(c verbs.Config, limits ibv.DeviceAttr) (sizes, error) {
 	// Resetting the UD queue pair may leave its old completions behind, so its
 	// requests count twice.
 	var s sizes
-	room := min(maxWR, maxCQE/2) - reserveSlots - controlSlots
+	maxSends := max(maxWR/entriesPerSend, min(maxWR, trustedSends))
+	room := min(maxSends, maxCQE/2) - reserveSlots - controlSlots
 	large := min(cmp.Or(c.SendQueue, defaultSendQueue), room/datagramsPerMessage)
 	s.slots = slab.Config{Large: large, Small: large * datagramsPerMessage, Reserve: reserveSlots, Control: controlSlots}
 	s.sends = s.slots.Small + reserveSlots + controlSlots
-	s.connSends = min(max(connSends, large/2), maxWR)
+	s.connSends = min(max(connSends, large/2), maxSends)
 	s.sendCQ = 2 * s.sends
 
 	receives := min(cmp.Or(c.RecvQueue, defaultRecvQueue), maxCQE/2)
