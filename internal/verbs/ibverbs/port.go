@@ -15,8 +15,13 @@ import (
 	"ipoibd/internal/wire"
 )
 
-// routedHops is the hop limit on RoCE where a path gives none.
-const routedHops = 64
+const (
+	// routedHops is the hop limit on RoCE where a path gives none.
+	routedHops = 64
+	// lastKnownRate is the code of 600 Gb/s. Drivers refuse codes newer than
+	// they are, so a faster path gets the port's own rate.
+	lastKnownRate = 22
+)
 
 type port struct {
 	name     string
@@ -184,7 +189,10 @@ func (p *port) pkeyIndex(pkey wire.PKey) (uint16, error) {
 
 // addressAttr turns a path into what the adapter needs to follow it.
 func (p *port) addressAttr(path verbs.Path) ibv.AddressAttr {
-	a := ibv.AddressAttr{SL: path.SL, Rate: path.Rate, Port: uint8(p.number)}
+	a := ibv.AddressAttr{SL: path.SL, Port: uint8(p.number)}
+	if path.Rate <= lastKnownRate {
+		a.Rate = path.Rate
+	}
 	if !p.isRoCE() {
 		a.DLID = uint16(path.DLID)
 		a.PathBits = uint8(path.SLID) & (1<<p.attr.LMC - 1)

@@ -58,6 +58,9 @@ func TestAddressAttr(t *testing.T) {
 	if got := p.addressAttr(path); got != want {
 		t.Errorf("on RoCE, got %+v", got)
 	}
+	if got := p.addressAttr(verbs.Path{Rate: 23}); got.Rate != 0 {
+		t.Errorf("at 800 Gb/s, got rate %d", got.Rate)
+	}
 }
 
 func TestSizesKeepWithinTheDevice(t *testing.T) {
