@@ -1,6 +1,7 @@
 package ibverbs
 
 import (
+	"errors"
 	"fmt"
 	"net/netip"
 
@@ -37,7 +38,7 @@ func (e *endpoint) Attach(path verbs.Path) error {
 		return fmt.Errorf("%s is not a multicast group", key.mgid)
 	}
 	if err := e.ud.qp.Attach(key.mgid, uint16(key.mlid)); err != nil {
-		return fmt.Errorf("%s cannot attach to group %s: %w", e.port, key.mgid, err)
+		return e.port.explainAttach(key.mgid, err)
 	}
 	g := &group{attachments: 1, socket: noSocket}
 	e.groups[key] = g
@@ -51,6 +52,15 @@ func (e *endpoint) Attach(path verbs.Path) error {
 		}
 	}
 	return nil
+}
+
+// explainAttach adds the remedy for a driver that has no multicast at all, such
+// as bnxt_re, hns or qedr. The number for that has changed over the years.
+func (p *port) explainAttach(group wire.GID, err error) error {
+	if errors.Is(err, unix.EOPNOTSUPP) || errors.Is(err, unix.ENOSYS) {
+		return fmt.Errorf("the driver of %s has no multicast, which IPoIB needs; use another adapter, or --underlay", p)
+	}
+	return fmt.Errorf("%s cannot attach to group %s: %w", p, group, err)
 }
 
 func (e *endpoint) Detach(path verbs.Path) {

@@ -3,7 +3,10 @@ package ibverbs
 import (
 	"encoding/hex"
 	"net/netip"
+	"strings"
 	"testing"
+
+	"golang.org/x/sys/unix"
 
 	"ipoibd/internal/verbs"
 	"ipoibd/internal/verbs/ibverbs/ibv"
@@ -60,6 +63,15 @@ func TestAddressAttr(t *testing.T) {
 	}
 	if got := p.addressAttr(verbs.Path{Rate: 23}); got.Rate != 0 {
 		t.Errorf("at 800 Gb/s, got rate %d", got.Rate)
+	}
+}
+
+func TestADriverWithoutMulticastGetsARemedy(t *testing.T) {
+	p := &port{name: "bnxt_re0", number: 1}
+	for errno, want := range map[unix.Errno]bool{unix.EOPNOTSUPP: true, unix.ENOSYS: true, unix.ENOMEM: false} {
+		if err := p.explainAttach(gid("ff02::1"), errno); strings.Contains(err.Error(), "--underlay") != want {
+			t.Errorf("%v: got %q", errno, err)
+		}
 	}
 }
 
