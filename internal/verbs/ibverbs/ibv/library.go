@@ -6,6 +6,7 @@ package ibv
 import (
 	"errors"
 	"fmt"
+	"os"
 	"runtime"
 	"sync"
 	"unsafe"
@@ -40,6 +41,11 @@ var lib struct {
 }
 
 var load = sync.OnceValue(func() error {
+	// Once a device has been removed, the library otherwise refuses to destroy
+	// its objects, and their memory and the channel's descriptor leak.
+	if err := os.Setenv("RDMAV_ALLOW_DISASSOC_DESTROY", "1"); err != nil {
+		return err
+	}
 	handle, err := purego.Dlopen("libibverbs.so.1", purego.RTLD_NOW|purego.RTLD_GLOBAL)
 	if err != nil {
 		return fmt.Errorf("%w (%w)", ErrNoLibrary, err)
