@@ -21,6 +21,7 @@ func TestRoCE(t *testing.T) {
 		t.Run("Leaks", func(t *testing.T) { testLeaks(t, "rxe0", "rxe1") })
 		t.Run("FailedSend", testFailedSend)
 		t.Run("Agents", testRoCEAgents)
+		t.Run("MTU", testEthernetMTU)
 		t.Run("Addresses", testChangingAddresses)
 	})
 }
@@ -86,6 +87,14 @@ func testRoCEAgents(t *testing.T) {
 	want := verbs.Source{GID: gid("192.0.2.1"), QPN: wire.ManagementQPN}
 	if got := b.mads[0]; got.Source != want || must(mad.ParseCM(got.Data)).Sender != 5 {
 		t.Errorf("got %s from %+v", mad.Describe(got.Data), got.Source)
+	}
+}
+
+func testEthernetMTU(t *testing.T) {
+	a := newNode(t, "rxe0")
+	for _, c := range []struct{ link, port int }{{1500, 1024}, {4200, 4096}} {
+		Shell(t, "ip link set roce0 mtu %d", c.link)
+		a.awaitPort(func(info verbs.PortInfo) bool { return info.MTU == c.port })
 	}
 }
 

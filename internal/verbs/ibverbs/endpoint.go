@@ -38,6 +38,8 @@ type endpoint struct {
 	conns     map[uint32]*conn // by number, until destroyed
 	closing   []*conn
 
+	ethernet *ethernetWatch // nil on InfiniBand
+
 	umad   *umad.File
 	agents map[umad.Agent]*agent
 	ucma   *ucma.File
@@ -95,6 +97,11 @@ func (e *endpoint) open(spread uint32) (err error) {
 	}
 	e.watch(e.channel.Fd(), e.readChannel)
 	e.watch(e.device.EventFd(), e.readDeviceEvents)
+	if e.port.isRoCE() {
+		if err := e.watchEthernet(); err != nil {
+			return err
+		}
+	}
 	if e.sendCQ, err = e.newCQ(e.sizes.sendCQ, spread); err != nil {
 		return err
 	}
@@ -188,7 +195,7 @@ func (e *endpoint) Close() error {
 	}
 	e.awaitDatagrams()
 	e.port.endpoint, e.dead, e.events = nil, errClosed, nil
-	var errs []error
+	errs := []error{e.ethernet.close()}
 	if e.ucma != nil {
 		errs = append(errs, e.ucma.Close())
 	}

@@ -31,10 +31,11 @@ type port struct {
 	endpoint *endpoint
 
 	// As of the last refresh.
-	stale bool // an event has come since
-	attr  ibv.PortAttr
-	gid   GIDReport
-	pkeys []wire.PKey // by index
+	stale    bool // an event has come since
+	attr     ibv.PortAttr
+	gid      GIDReport
+	pkeys    []wire.PKey // by index
+	ethernet ethernet
 }
 
 // Open opens the port that device names: NAME, NAME:PORT or a port GUID. With
@@ -96,9 +97,17 @@ func (p *port) refresh() error {
 		return err
 	}
 	current := p.endpoint != nil && !p.stale && attr.State == p.attr.State && attr.LID == p.attr.LID
-	if p.attr, p.stale = attr, false; current {
-		return nil
+	if p.attr, p.stale = attr, false; !current {
+		p.readTables()
 	}
+	if p.isRoCE() {
+		p.ethernet = findEthernet(p.gid.Netdev)
+		p.attr.ActiveMTU = p.ethernet.carried(attr.ActiveMTU)
+	}
+	return nil
+}
+
+func (p *port) readTables() {
 	dir := portFolder(p.name, p.number)
 	p.pkeys = readPKeys(dir)
 	if gids := readGIDs(dir); p.isRoCE() {
@@ -106,7 +115,6 @@ func (p *port) refresh() error {
 	} else if len(gids) > 0 && gids[0].Index == 0 {
 		p.gid = gids[0]
 	}
-	return nil
 }
 
 // chooseRoCEGID picks a RoCE v2 entry: IPv4 before IPv6, and a link-local
