@@ -21,6 +21,7 @@ func TestRoCE(t *testing.T) {
 		t.Run("Leaks", func(t *testing.T) { testLeaks(t, "rxe0", "rxe1") })
 		t.Run("FailedSend", testFailedSend)
 		t.Run("Agents", testRoCEAgents)
+		t.Run("DeadPeer", testDeadPeer)
 		t.Run("MTU", testEthernetMTU)
 		t.Run("Addresses", testChangingAddresses)
 	})
@@ -88,6 +89,20 @@ func testRoCEAgents(t *testing.T) {
 	if got := b.mads[0]; got.Source != want || must(mad.ParseCM(got.Data)).Sender != 5 {
 		t.Errorf("got %s from %+v", mad.Describe(got.Data), got.Source)
 	}
+}
+
+// testDeadPeer tells by the error that the kernel was not left to time out.
+func testDeadPeer(t *testing.T) {
+	const silence = "no answer to ARP"
+	a, b := newNode(t, "rxe0"), newNode(t, "rxe1")
+	dead := a.pathTo(gid("192.0.2.77"))
+	_, err := a.NewAddress(dead, 9)
+	wantError(t, err, "192.0.2.77", silence)
+	wantError(t, must(a.NewConn()).Connect(verbs.ConnParams{Path: dead, RemoteQPN: 9}), silence)
+	wantError(t, must(a.OpenAgent(mad.ClassSA)).Send(dead, make([]byte, mad.Len)), silence)
+
+	Shell(t, "ip neighbour flush dev roce0")
+	a.deliver(a.addressOf(b), b, "to a live peer that the kernel had forgotten")
 }
 
 func testEthernetMTU(t *testing.T) {

@@ -2,6 +2,7 @@ package ibverbs
 
 import (
 	"fmt"
+	"time"
 
 	"ipoibd/internal/stats"
 	"ipoibd/internal/verbs"
@@ -16,7 +17,8 @@ type address struct {
 	path     verbs.Path
 	qpn      wire.QPN
 	handle   ibv.AH
-	gidIndex int // that the handle was made with
+	gidIndex int       // that the handle was made with
+	renewAt  time.Time // when to try again, if there is no handle
 	share    slab.Share
 	inFlight int
 	closed   bool
@@ -40,7 +42,10 @@ func (e *endpoint) NewAddress(path verbs.Path, qpn wire.QPN) (verbs.Address, err
 // renew makes the handle, in place of any that there was.
 func (a *address) renew() (err error) {
 	_ = a.handle.Destroy()
-	a.gidIndex = a.e.port.gid.Index
+	a.handle, a.gidIndex, a.renewAt = 0, a.e.port.gid.Index, a.e.now.Add(hopPause)
+	if err := a.e.checkNextHop(a.path.DGID); err != nil {
+		return err
+	}
 	a.handle, err = a.e.device.NewAH(a.e.port.addressAttr(a.path))
 	return err
 }
@@ -53,7 +58,7 @@ func (a *address) send(head, body []byte, control bool) bool {
 	e := a.e
 	usable := e.dead == nil && e.ud.bound && !a.closed
 	// A RoCE address that is removed and added again gets another index.
-	if usable && a.gidIndex != e.port.gid.Index {
+	if usable && (a.gidIndex != e.port.gid.Index || a.handle == 0 && !e.now.Before(a.renewAt)) {
 		if a.inFlight > 0 {
 			return e.refuse()
 		}

@@ -96,6 +96,9 @@ func (a *agent) Send(to verbs.Path, message []byte) error {
 	case len(message) != mad.Len:
 		return fmt.Errorf("a management datagram has %d bytes, not %d", mad.Len, len(message))
 	}
+	if err := e.checkNextHop(to.DGID); err != nil {
+		return fmt.Errorf("%s cannot reach %s: %w", e.port, to.DGID, err)
+	}
 	// The kernel drops a response unless it is waiting for one.
 	var window time.Duration
 	if a.class == mad.ClassSA {

@@ -107,6 +107,9 @@ func (c *conn) Connect(p verbs.ConnParams) error {
 	if limit := mtuBytes(e.port.attr.ActiveMTU); p.Path.MTU > limit {
 		return fmt.Errorf("the path's MTU is %d, but that of %s only %d", p.Path.MTU, e.port, limit)
 	}
+	if err := e.checkNextHop(p.Path.DGID); err != nil {
+		return fmt.Errorf("%s cannot connect to %s: %w", e.port, p.Path.DGID, err)
+	}
 	if e.srq == 0 && !p.Sends && c.ring == nil {
 		if err := c.openRing(); err != nil {
 			return err

@@ -39,6 +39,7 @@ type endpoint struct {
 	closing   []*conn
 
 	ethernet *ethernetWatch // nil on InfiniBand
+	hops     nextHops
 
 	umad   *umad.File
 	agents map[umad.Agent]*agent
