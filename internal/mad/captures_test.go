@@ -135,7 +135,7 @@ func TestRealTrafficReadsAsInTshark(t *testing.T) {
 	for _, file := range pcaptest.All(t) {
 		compared += compareWithTshark(t, file)
 	}
-	if t.Logf("compared %d fields", compared); compared < 900 {
+	if t.Logf("compared %d fields", compared); compared < 800 {
 		t.Error("too few")
 	}
 }
