@@ -83,7 +83,7 @@ unit() {
 	mapfile -t packages < <(go list ./... | grep -vE '/test/(netns|lab)$')
 	check "unit tests" test_behind "${prefix[@]}" -- -race "${packages[@]}"
 	# The race detector allocates, so counts of allocations hold only without it.
-	mapfile -t counting < <(grep -rl --include='*_test.go' --exclude-dir=test AllocsPerRun . | xargs dirname | sort -u)
+	mapfile -t counting < <(grep -rlE --include='*_test.go' --exclude-dir=test 'AllocsPerRun|Mallocs' . | xargs dirname | sort -u)
 	check "unit tests without the race detector" test_behind "${prefix[@]}" -- "${counting[@]}"
 }
 
