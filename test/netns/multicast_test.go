@@ -116,16 +116,19 @@ func TestAnEmptyGroupIsCountedNotLogged(t *testing.T) {
 		a, b := twoHosts(t, jumbo)
 		daemons := upAll([]*host{a, b}, "--mode", mode)
 		a.routeGroups()
-		flood := stream.Spec{Size: 100, Rate: 20000, Count: 10000}
+		// Each burst fits the TUN's queue, however long the daemon is kept waiting.
+		const packets, burst = 10000, 1000
 
 		for _, group := range groups {
 			logged, counted := daemons[0].log()+daemons[1].log(), a.counter("tx_multicast_packets")
 			to := freshPort(group)
-			a.startFlowTo(flood, to).finish()
-			eventually(t, func() error {
-				sent := a.counter("tx_multicast_packets") - counted
-				return expect(sent >= uint64(flood.Count), "%d packets to %v were counted", sent, group)
-			})
+			for sent := uint64(burst); sent <= packets; sent += burst {
+				a.startFlowTo(stream.Spec{Size: 100, Rate: 50000, Count: burst}, to).finish()
+				eventually(t, func() error {
+					count := a.counter("tx_multicast_packets") - counted
+					return expect(count >= sent, "%d of %d packets to %v were counted", count, sent, group)
+				})
+			}
 			if daemons[0].log()+daemons[1].log() != logged {
 				t.Errorf("sending to %v was logged", group)
 			}
