@@ -110,8 +110,8 @@ func (c *conn) Connect(p verbs.ConnParams) error {
 	if err := e.checkNextHop(p.Path.DGID); err != nil {
 		return fmt.Errorf("%s cannot connect to %s: %w", e.port, p.Path.DGID, err)
 	}
-	if e.srq == 0 && !p.Sends && c.ring == nil {
-		if err := c.openRing(); err != nil {
+	if !p.Sends {
+		if err := c.provideBuffers(); err != nil {
 			return err
 		}
 	}
@@ -143,9 +143,14 @@ func (c *conn) Connect(p verbs.ConnParams) error {
 	return nil
 }
 
-func (c *conn) openRing() (err error) {
+func (c *conn) provideBuffers() (err error) {
 	e := c.e
-	if e.rings == e.sizes.connRings {
+	switch {
+	case e.srq != 0:
+		return e.fillShared()
+	case c.ring != nil:
+		return nil
+	case e.rings == e.sizes.connRings:
 		return fmt.Errorf("%s has no shared receive queue, and so accepts only %d connections", e.port, e.rings)
 	}
 	if c.ring, err = e.newRing(e.sizes.connReceives, connRecvLen); err != nil {

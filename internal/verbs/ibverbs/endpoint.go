@@ -115,7 +115,10 @@ func (e *endpoint) open(spread uint32) (err error) {
 	if err := e.openReceiving(); err != nil {
 		return err
 	}
-	return e.openDatagramQP()
+	if err := e.openDatagramQP(); err != nil {
+		return err
+	}
+	return e.tryShared()
 }
 
 func (e *endpoint) watch(fd int, read func()) {

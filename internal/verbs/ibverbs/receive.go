@@ -17,7 +17,7 @@ import (
 // receiving is the endpoint's state for all of its receive queues.
 type receiving struct {
 	srq      ibv.SRQ
-	shared   *ring // nil without a shared receive queue
+	shared   *ring // its buffers; nil until a connection is to receive
 	rings    int   // that connections have instead
 	recvList *ibv.RecvList
 	lastRing uint32
@@ -74,14 +74,38 @@ func (e *endpoint) openReceiving() (err error) {
 	if e.sizes.sharedReceives == 0 {
 		return nil
 	}
-	if e.srq, err = e.device.NewSRQ(e.sizes.sharedReceives); err != nil {
+	e.srq, err = e.device.NewSRQ(e.sizes.sharedReceives)
+	return err
+}
+
+// tryShared pins the shared buffers and lets them go, so that too low a limit on
+// locked memory is reported at the start and not by refused connections.
+func (e *endpoint) tryShared() error {
+	if e.srq == 0 {
+		return nil
+	}
+	r, err := e.newRing(e.sizes.sharedReceives, connRecvLen)
+	if err != nil {
 		return err
+	}
+	return r.free()
+}
+
+// fillShared gives the shared receive queue its buffers. They are the largest
+// part of the pinned memory, and a host that no peer connects to needs none.
+// They come all at once, as Linux's IPoIB does not retry on finding no buffer.
+func (e *endpoint) fillShared() (err error) {
+	if e.shared != nil {
+		return nil
 	}
 	if e.shared, err = e.newRing(e.sizes.sharedReceives, connRecvLen); err != nil {
-		return err
+		return explainLocked(err, e.sizes.locked(0))
 	}
 	e.shared.srq = e.srq
-	return e.start(e.shared)
+	if err := e.start(e.shared); err != nil {
+		e.die(err)
+	}
+	return e.dead
 }
 
 // start fills an empty receive queue. Buffers that may be lent follow in the
