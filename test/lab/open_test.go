@@ -53,8 +53,8 @@ func testRemedies(t *testing.T) {
 			"no right to open /dev/infiniband/umad1"},
 		{"ib_uverbs", "mount -t tmpfs none /sys/class/infiniband_verbs;", "modprobe ib_uverbs"},
 		{"ib_umad", "mount -t tmpfs none /sys/class/infiniband_mad;", "modprobe ib_umad"},
-		{"memory", "ulimit -l 8192;" + without + "-ipc_lock", "limit is 8192 KiB and the queues need 2"},
-		{"enough memory", "ulimit -l 22000;" + without + "-ipc_lock", "<nil>"},
+		{"memory", "ulimit -l 32768;" + without + "-ipc_lock", "limit is 32768 KiB and the queues need 35"},
+		{"enough memory", "ulimit -l 36000;" + without + "-ipc_lock", "<nil>"},
 		{"namespace", "unshare -n sh -c 'mount -t sysfs none /sys; $0'", "<nil>"},
 	} {
 		got := Shell(t, "%s=iblab1 unshare -m bash -e <<'END'\n%s lab.test\nEND", probeVariable, c.setUp)

@@ -96,7 +96,7 @@ func TestSizesKeepWithinTheDevice(t *testing.T) {
 				max(s.sends, s.connSends, s.datagramReceives) > int(limits.MaxQPWR) {
 				t.Errorf("length %d within %+v gave %+v, %v", length, limits, s, err)
 			}
-			if length == 0 && s.locked(0) > 22<<20 {
+			if length == 0 && s.locked(0) > 35<<20 {
 				t.Errorf("the defaults pin %d MiB", s.locked(0)>>20)
 			}
 		}

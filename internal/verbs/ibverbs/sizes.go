@@ -9,13 +9,15 @@ import (
 	"ipoibd/internal/verbs/slab"
 )
 
-// All queue memory is pinned. The defaults come to 20 MiB.
+// All queue memory is pinned. The defaults come to 19 MiB, and to 35 MiB once a
+// connection has been accepted.
 const (
-	defaultSendQueue = 64
-	defaultRecvQueue = 128
-	// datagramsPerMessage is how many datagrams a queue holds for each
-	// full-size message.
+	defaultSendQueue = 128
+	defaultRecvQueue = 256
+	// How many datagrams each queue holds for a full-size message. The defaults
+	// can thus receive twice what one sender may have on its way.
 	datagramsPerMessage = 8
+	datagramsPerReceive = 4
 	minDatagramReceives = 64
 	reserveSlots        = 8
 	controlSlots        = 64
@@ -74,7 +76,7 @@ func fit(c verbs.Config, limits ibv.DeviceAttr) (sizes, error) {
 	s.sendCQ = 2 * s.sends
 
 	receives := min(cmp.Or(c.RecvQueue, defaultRecvQueue), maxCQE/2)
-	s.datagramReceives = min(max(receives*datagramsPerMessage, minDatagramReceives), maxWR, maxCQE/4)
+	s.datagramReceives = min(max(receives*datagramsPerReceive, minDatagramReceives), maxWR, maxCQE/4)
 	if limits.MaxSRQ > 0 && limits.MaxSRQWR > 0 {
 		s.sharedReceives = min(receives, int(limits.MaxSRQWR))
 	} else {
