@@ -103,6 +103,10 @@ func (e *engine) deliverNote(p *verbs.Packet, payload []byte, now time.Time) boo
 	}
 	switch note.Kind {
 	case wire.NoteHello:
+		if e.isSibling(note.Sender) {
+			e.peers.SendControl(note.Sender, e.note(wire.NoteWelcome, nil), now)
+		}
+	case wire.NoteWelcome:
 	case wire.NoteMarker, wire.NoteEcho:
 		e.peers.HandleFence(note, now)
 	case wire.NoteMAD:
@@ -124,6 +128,7 @@ func (e *engine) hear(station wire.Station, from verbs.Source, now time.Time) bo
 		return false
 	}
 	e.peers.Heard(station, from, now)
+	e.meetSibling(station, now)
 	switch {
 	case !station.IsIpoibd():
 	case station.MTU < e.link.self.MTU:

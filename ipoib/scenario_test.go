@@ -304,7 +304,7 @@ func FuzzDeliver(f *testing.F) {
 	nd := wire.ND{Type: wire.NeighbourAdvertisement, Src: wire.LinkLocal(9), Dst: wire.AllNodes, Target: wire.LinkLocal(9), Link: stranger}
 	f.Add(arp.Append(wire.AppendHeader(nil, wire.TypeARP)), false)
 	f.Add(nd.Append(wire.AppendHeader(nil, wire.TypeIPv6)), true)
-	for kind := wire.NoteHello; kind <= wire.NoteMAD+1; kind++ {
+	for kind := wire.NoteHello; kind <= wire.NoteWelcome+1; kind++ {
 		f.Add((&wire.Note{Kind: kind, Sender: stranger, Body: make([]byte, 256)}).AppendMessage(nil), false)
 	}
 	f.Fuzz(func(t *testing.T, message []byte, overRC bool) {

@@ -13,6 +13,8 @@ const (
 	NoteEcho
 	// NoteMAD carries a connection management datagram.
 	NoteMAD
+	// NoteWelcome answers the NoteHello of another interface on the same port.
+	NoteWelcome
 )
 
 const (
