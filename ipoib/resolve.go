@@ -66,7 +66,7 @@ func (r *resolver) fromTable(e *engine, now time.Time) {
 	}
 	switch {
 	case known:
-		r.answer.QPN, r.answer.LinkAddress = uint32(station.QPN), station.Address.String()
+		r.answer.QPN, r.answer.LinkAddress = uint32(station.QPN), station.String()
 		if path, found, err := e.peers.Path(station, now); found || err != nil {
 			r.takePath(e, path, err)
 		}
