@@ -1,0 +1,134 @@
+//go:build lab
+
+package lab
+
+import (
+	"fmt"
+	"io"
+	"net"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+
+	"ipoibd/internal/nstest"
+	"ipoibd/ipoib"
+	"ipoibd/test/stream"
+)
+
+const echoPort = 7
+
+// TestDaemonOnRoCE has a daemon on Linux's rxe in the guest, and at the other end
+// of its cable a daemon in each mode on the embedded adapter.
+func TestDaemonOnRoCE(t *testing.T) {
+	cable := &machine{netns: fmt.Sprint("ipoibd-lab-", os.Getpid())}
+	embedded := map[ipoib.Mode]*machine{ipoib.Datagram: numbered(11), ipoib.Connected: numbered(12)}
+	if !InGuest() {
+		startEmbedded(t, cable, embedded)
+	}
+	checkTransports(t, Guest{Options: "--tap " + cable.netns + ":tap0", Daemon: true, Timeout: longRun}.Run(t, func(t *testing.T) {
+		capture := guestRoot.background(t, "tcpdump -Z root --immediate-mode -U -s 256 -i eth0 -w /dev/shm/%s udp", wireFile)
+		capture.await(t, "listening on")
+		ours := daemonMachine(t, 2, "")
+		if port := ours.status(t).Port; port.Device != "rxe0" || port.GID != "::ffff:192.0.2.2" {
+			t.Errorf("chose the port %+v", port)
+		}
+		for _, mode := range bothModes {
+			ours.setMode(t, mode)
+			for _, theirs := range bothModes {
+				t.Run(fmt.Sprintf("%s,embedded_%s", mode, theirs), func(t *testing.T) {
+					testEchoes(t, ours, embedded[theirs], transportOf(mode), transportOf(theirs))
+				})
+			}
+		}
+		comparePorts(t, "rxe0")
+		capture.stop()
+		Shell(t, "cp /dev/shm/%s .", wireFile)
+	}))
+}
+
+func startEmbedded(t *testing.T, cable *machine, machines map[ipoib.Mode]*machine) {
+	if reason := obstacle(); reason != "" {
+		nstest.Unavailable(t, "the lab cannot run here: %s", reason)
+	}
+	check(t, buildDaemon())
+	t.Setenv("PATH", binaries+string(filepath.ListSeparator)+os.Getenv("PATH"))
+	cable.addNamespace(t)
+	cable.ip(t, "tuntap add tap0 mode tap\nlink set tap0 up")
+	for mode, m := range machines {
+		underlay := strings.Replace(m.v4, "10.0.0.", "192.0.2.", 1)
+		cable.ip(t, "address add %s/24 dev tap0", underlay)
+		m.netns = cable.netns + "-" + string(mode)
+		cable.background(t, "%s --foreground --config /dev/null --underlay %s --mode %s", m.prepare(t), underlay, mode)
+		m.serveEchoes(t)
+	}
+}
+
+// serveEchoes sends back what it gets, over UDP and TCP.
+func (m *machine) serveEchoes(t *testing.T) {
+	var listener net.Listener
+	m.inside(t, func() (err error) {
+		listener, err = net.ListenTCP("tcp", &net.TCPAddr{Port: echoPort})
+		return err
+	})
+	in := m.listenAt(t, netip.AddrPortFrom(netip.IPv6Unspecified(), echoPort))
+	t.Cleanup(func() {
+		listener.Close()
+		in.Close()
+	})
+	go func() {
+		for buffer := make([]byte, 1<<16); ; {
+			n, from, err := in.ReadFromUDP(buffer)
+			if err != nil {
+				return
+			}
+			_, _ = in.WriteToUDP(buffer[:n], from) // The asker tells.
+		}
+	}()
+	go func() {
+		for conn, err := listener.Accept(); err == nil; conn, err = listener.Accept() {
+			_, _ = io.Copy(conn, conn) // The asker tells.
+			conn.Close()
+		}
+	}()
+}
+
+func testEchoes(t *testing.T, ours, remote *machine, out, back string) {
+	for _, ip := range remote.addresses() {
+		eventually(t, "an answer from "+ip, func() bool {
+			_, err := ours.try("ping -n -c 1 -W 1 -s 1200 %s", ip)
+			return err == nil
+		})
+		conn := ours.dial(t, "tcp", netip.AddrPortFrom(netip.MustParseAddr(ip), echoPort)).(*net.TCPConn)
+		check(t, conn.SetDeadline(time.Now().Add(2*patience)))
+		sent := make(chan stream.Digest, 1)
+		go func() {
+			digest, _ := stream.Upload(t.Context(), conn, transferSize, 0) // The echo tells.
+			_ = conn.CloseWrite()
+			sent <- digest
+		}()
+		got, err := stream.Download(conn)
+		if conn.Close(); err != nil || got != <-sent || got.Bytes != transferSize {
+			t.Fatalf("TCP to %s and back: got %v: %v", ip, got, err)
+		}
+	}
+	echoed := func(conn net.Conn, text string) bool {
+		must(conn.Write([]byte(text)))
+		return inbox{UDPConn: conn.(*net.UDPConn)}.got([]byte(text), patience)
+	}
+	conn := ours.dial(t, "udp", netip.AddrPortFrom(netip.MustParseAddr(remote.v4), echoPort))
+	defer conn.Close()
+	counter := "rx_" + strings.ToLower(back) + "_packets"
+	eventually(t, "both ends to settle", func() bool {
+		before := ours.status(t).Counters[counter]
+		return echoed(conn, "ready?") && ours.status(t).Counters[counter] > before && ours.peer(t, remote).Transport == out
+	})
+	// The second shows that the capture has had the first.
+	if !echoed(conn, markText) || !echoed(conn, "done") {
+		t.Fatal("a datagram was not returned")
+	}
+	expectOnWire(t, conn.LocalAddr(), conn.RemoteAddr(), out, 0xffff)
+	expectOnWire(t, conn.RemoteAddr(), conn.LocalAddr(), back, 0xffff)
+}

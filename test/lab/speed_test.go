@@ -1,0 +1,142 @@
+//go:build lab
+
+package lab
+
+import (
+	"encoding/json"
+	"flag"
+	"fmt"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"ipoibd/client"
+	"ipoibd/ipoib"
+)
+
+var measureSpeed = flag.Bool("speed", false, "let TestSpeed measure ipoibd against Linux's IPoIB")
+
+const (
+	speedRounds  = 5
+	speedSeconds = 3
+	lookUps      = 300
+	figuresFile  = "figures"
+)
+
+// TestSpeed logs figures and judges none. Under emulation only ratios and counts
+// mean anything.
+func TestSpeed(t *testing.T) {
+	if !*measureSpeed && !InGuest() {
+		return
+	}
+	shared := Guest{Options: "--fabric ib --hcas 3", Daemon: true, Timeout: longRun}.Run(t, func(t *testing.T) {
+		// Each daemon shares the adapter of its rival.
+		linux := contender{from: linuxMachine(t, 1, ipoib.Datagram), to: linuxMachine(t, 2, ipoib.Datagram)}
+		ours := contender{from: daemonMachine(t, 12, "--device iblab1"), to: daemonMachine(t, 13, "--device iblab2 --set ats.publish=1")}
+		for _, c := range []contender{linux, ours} {
+			c.to.background(t, "iperf3 --server --forceflush").await(t, "listening")
+		}
+		figures := []string{fmt.Sprintf("Emulated InfiniBand adapters; one TCP stream; medians of %d interleaved rounds of %d s", speedRounds, speedSeconds)}
+		for _, mode := range bothModes {
+			figures = append(figures, race(t, mode, linux, ours)...)
+		}
+		figures = append(figures, timeResolving(t, ours.from, netip.MustParseAddr(ours.to.v4)))
+		check(t, os.WriteFile(figuresFile, []byte(strings.Join(figures, "\n")), 0o644))
+	})
+	if !InGuest() {
+		for _, line := range strings.Split(string(must(os.ReadFile(filepath.Join(shared, figuresFile)))), "\n") {
+			t.Log(line)
+		}
+	}
+}
+
+type contender struct{ from, to *machine }
+
+// megabits runs iperf3, and returns the rate at its receiver.
+func (c contender) megabits(t *testing.T, seconds int) float64 {
+	var result struct {
+		End struct {
+			Received struct {
+				BitsPerSecond float64 `json:"bits_per_second"`
+			} `json:"sum_received"`
+		}
+	}
+	output := c.from.run(t, "iperf3 --json --time %d --client %s", seconds, c.to.v4)
+	if err := json.Unmarshal([]byte(output), &result); err != nil || result.End.Received.BitsPerSecond == 0 {
+		t.Fatalf("iperf3 said %s (%v)", output, err)
+	}
+	return result.End.Received.BitsPerSecond / 1e6
+}
+
+func race(t *testing.T, mode ipoib.Mode, linux, ours contender) []string {
+	for _, c := range []contender{linux, ours} {
+		c.from.setMode(t, mode)
+		c.to.setMode(t, mode)
+		awaitContact(t, c.from, c.to)
+		c.megabits(t, 1) // warms the emulator up
+	}
+	ours.from.awaitTransport(t, ours.to, transportOf(mode))
+	sender, receiver := ours.from.status(t).Counters, ours.to.status(t).Counters
+	var linuxRates, ourRates, ratios []float64
+	for round := range speedRounds {
+		rates := map[contender]float64{}
+		order := []contender{linux, ours}
+		if round%2 == 1 {
+			slices.Reverse(order)
+		}
+		for _, c := range order {
+			rates[c] = c.megabits(t, speedSeconds)
+		}
+		linuxRates, ourRates = append(linuxRates, rates[linux]), append(ourRates, rates[ours])
+		ratios = append(ratios, rates[ours]/rates[linux])
+	}
+	return []string{
+		fmt.Sprintf("%s mode: Linux %.0f Mbit/s, ipoibd %.0f Mbit/s; ratio %.2f (%.2f to %.2f)",
+			mode, median(linuxRates), median(ourRates), median(ratios), slices.Min(ratios), slices.Max(ratios)),
+		fmt.Sprintf("%s mode, sender: %s", mode, describeCosts(sender, ours.from.status(t).Counters)),
+		fmt.Sprintf("%s mode, receiver: %s", mode, describeCosts(receiver, ours.to.status(t).Counters)),
+	}
+}
+
+// describeCosts divides by the traffic of both directions, acknowledgements included.
+func describeCosts(before, after map[string]uint64) string {
+	grown := func(names ...string) (sum float64) {
+		for _, name := range names {
+			sum += float64(after[name] - before[name])
+		}
+		return sum
+	}
+	packets := grown("tx_ud_packets", "tx_rc_packets", "rx_ud_packets", "rx_rc_packets")
+	return fmt.Sprintf("%.3f bytes copied per byte; per packet %.2f system calls, %.2f library calls, %.2f completions",
+		grown("copied_bytes")/grown("tx_bytes", "rx_bytes"),
+		grown("system_calls")/packets, grown("library_calls")/packets, grown("completions")/packets)
+}
+
+// timeResolving asks as another Go program would, so both times include a round
+// trip to the daemon.
+func timeResolving(t *testing.T, m *machine, ip netip.Addr) string {
+	var table, administrator []time.Duration
+	m.inside(t, func() error {
+		c, err := client.New(m.link)
+		for n := 0; n < lookUps && err == nil; n++ {
+			start := time.Now()
+			if _, err = c.Resolve(t.Context(), ip); err == nil {
+				between := time.Now()
+				_, err = c.ResolveSA(t.Context(), ip)
+				table, administrator = append(table, between.Sub(start)), append(administrator, time.Since(between))
+			}
+		}
+		return err
+	})
+	quick, slow := median(table), median(administrator)
+	return fmt.Sprintf("resolving, median of %d through package client: table %v, subnet administrator %v; ratio %.1f",
+		lookUps, quick.Round(time.Microsecond), slow.Round(time.Microsecond), float64(slow)/float64(quick))
+}
+
+func median[T float64 | time.Duration](values []T) T {
+	return slices.Sorted(slices.Values(values))[len(values)/2]
+}
