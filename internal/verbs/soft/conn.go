@@ -64,6 +64,7 @@ func (c *conn) Connect(p verbs.ConnParams) error {
 	}
 	c.state, c.remote, c.remoteQPN, c.mtu = connected, remote, p.RemoteQPN, p.Path.MTU
 	c.startSending(p)
+	c.e.windows.recall(remote, &c.window, c.e.now)
 	c.expected = p.RecvPSN
 	return nil
 }
@@ -84,6 +85,9 @@ func (c *conn) fail(cause error) {
 }
 
 func (c *conn) Close() {
+	if c.state == connected && c.sends && c.Pending() == 0 {
+		c.e.windows.remember(c.remote, &c.window, c.e.now)
+	}
 	if c.state != closed {
 		c.end(closed)
 		delete(c.e.conns, c.qpn)

@@ -58,6 +58,7 @@ type endpoint struct {
 	lastConn *conn   // the latest that a packet was for
 	touched  []*conn // those with work for Flush
 	timers   when.Queue[*conn]
+	windows  pastWindows
 	memory   *slab.Pool
 	messages []*message // by slab.ID, so that a connection needs no queue of its own
 	buffers  reassembly

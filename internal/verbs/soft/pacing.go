@@ -2,15 +2,18 @@ package soft
 
 import (
 	"math/rand/v2"
+	"net/netip"
 	"time"
 
 	"ipoibd/internal/verbs/soft/roce"
 )
 
 const (
-	firstWindow    = 32 // packets
-	minWindow      = 16
-	maxWindowBytes = 2 << 20
+	firstWindowBytes = 128 << 10
+	minWindow        = 16 // packets
+	maxWindowBytes   = 2 << 20
+	// windowMemory is how long a closed connection's window says something of its path.
+	windowMemory = 10 * time.Second
 
 	// The time-out has two floors. While nothing is being lost, a late ACK means
 	// a busy peer, and patience is right. After a loss, every wait costs speed.
@@ -32,7 +35,7 @@ type window struct {
 }
 
 func (w *window) init(mtu int) {
-	*w = window{size: firstWindow, threshold: maxWindowBytes / mtu, limit: maxWindowBytes / mtu}
+	*w = window{size: firstWindowBytes / mtu, threshold: maxWindowBytes / mtu, limit: maxWindowBytes / mtu}
 }
 
 func (w *window) grow(acknowledged int, unacked uint32) {
@@ -54,6 +57,29 @@ func (w *window) shrink(highest uint32) {
 		w.size = max(w.size/2, minWindow)
 		w.threshold, w.credit, w.filled = w.size, 0, false
 		w.recovering, w.recoverAt = true, highest
+	}
+}
+
+// pastWindows lets a connection start where the last one to its host stopped,
+// so that a mode switch under load does not fall back into slow start. Hosts
+// that share a slot merely forget sooner.
+type pastWindows [256]struct {
+	host            netip.Addr
+	size, threshold int
+	limit           int // tells whether the path MTU is the same
+	at              time.Time
+}
+
+func slotOf(host netip.Addr) byte { return host.As16()[15] }
+
+func (p *pastWindows) remember(host netip.Addr, w *window, now time.Time) {
+	past := &p[slotOf(host)]
+	past.host, past.size, past.threshold, past.limit, past.at = host, w.size, w.threshold, w.limit, now
+}
+
+func (p *pastWindows) recall(host netip.Addr, w *window, now time.Time) {
+	if past := &p[slotOf(host)]; past.host == host && past.limit == w.limit && now.Sub(past.at) < windowMemory {
+		w.size, w.threshold = past.size, past.threshold
 	}
 }
 

@@ -57,6 +57,21 @@ func headerOf(p fabric.Packet) (h roce.Header) {
 	return h
 }
 
+func TestANewConnectionStartsWhereTheLastStopped(t *testing.T) {
+	n := newNetwork(t, 1)
+	n.Faults.Delay = 5 * time.Millisecond
+	a, b := n.host("10.0.0.1"), n.host("10.0.0.2")
+	var took [2]time.Duration
+	for i := range took {
+		sender, _ := n.connect(a, b, 1)
+		took[i] = n.transfer(sender, b, repeat(60, 60000)...)
+		sender.Close()
+	}
+	if took[1] > took[0]*2/3 {
+		t.Errorf("the first connection took %v and the second %v", took[0], took[1])
+	}
+}
+
 func TestOnceAndInOrderUnderFaults(t *testing.T) {
 	for seed := range uint64(40) {
 		t.Run(fmt.Sprint(seed), func(t *testing.T) {

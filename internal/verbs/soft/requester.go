@@ -84,6 +84,11 @@ func (c *conn) Send(head, body []byte) bool {
 		e.counters.Drop(stats.DropSendFailed)
 		return true // it would never find room
 	}
+	// What we accept must drain before a switch, and is lost if the connection
+	// breaks. One window beyond the one in flight is enough to keep it busy.
+	if int(c.tail-c.unacked) >= 2*c.window.size {
+		return false
+	}
 	stored, ok := e.memory.Put(&c.share, head, body)
 	if !ok {
 		return false
