@@ -58,7 +58,8 @@ type Settings struct {
 	// MTU is a ceiling that is kept across switches. Zero means the largest
 	// that the mode allows. `ip link set mtu` sets it too.
 	MTU int
-	// PeerQueueBytes bounds the packets that wait for one peer.
+	// PeerQueueBytes bounds the packets that wait for one peer. More than
+	// 12 MiB has no effect.
 	PeerQueueBytes int
 	// BusyPoll is how long to look for more work before sleeping.
 	BusyPoll time.Duration

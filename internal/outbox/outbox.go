@@ -10,8 +10,9 @@ import (
 	"ipoibd/internal/wire"
 )
 
-// Budget bounds the bytes in all of an interface's queues together.
-const Budget = 48 << 20
+// Budget bounds the bytes in all of an interface's queues together. The collector
+// lets the heap reach twice this, and one queue can have half of it.
+const Budget = 24 << 20
 
 var (
 	headerIPv4 = wire.AppendHeader(nil, wire.TypeIPv4)

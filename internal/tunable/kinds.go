@@ -107,7 +107,7 @@ func size(least, most int) kind[int] {
 	shifts := map[string]int{"k": 10, "kb": 10, "kib": 10, "m": 20, "mb": 20, "mib": 20, "g": 30, "gb": 30, "gib": 30}
 	k := integer(least, most)
 	plain := k.parse
-	k.allowed = fmt.Sprintf("%dK to %dG, in bytes or with K, M or G", least>>10, most>>30)
+	k.allowed = fmt.Sprintf("%dK to %dM, in bytes or with K or M", least>>10, most>>20)
 	k.parse = func(text string) (int, bool) {
 		number := strings.TrimRightFunc(text, unicode.IsLetter)
 		shift, ok := shifts[strings.ToLower(text[len(number):])]

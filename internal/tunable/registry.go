@@ -9,6 +9,7 @@ import (
 	"net/netip"
 	"time"
 
+	"ipoibd/internal/outbox"
 	"ipoibd/ipoib"
 )
 
@@ -170,7 +171,7 @@ var All = []*Tunable{
 		"The size of the adapter's send queue, in full-size messages."),
 	define("recv_queue_size", atStart, integer(2, 8192), func(v *Values) *int { return &v.Config.RecvQueue },
 		"The size of the adapter's receive queue, in full-size messages."),
-	define("peer_queue_bytes", live, size(128<<10, 1<<30), func(v *Values) *int { return &v.Settings.PeerQueueBytes },
+	define("peer_queue_bytes", live, size(128<<10, outbox.Budget/2), func(v *Values) *int { return &v.Settings.PeerQueueBytes },
 		"The most bytes that may wait for one peer."),
 	define("busy_poll", live, microseconds(100*time.Millisecond), func(v *Values) *time.Duration { return &v.Settings.BusyPoll },
 		"How long to look for more work before sleeping, which trades processor time for latency."),
