@@ -30,9 +30,12 @@ func (e *endpoint) Attach(group verbs.Path) error {
 	if err := e.port.checkFamily(addr); err != nil {
 		return err
 	}
-	if e.groups[addr]++; e.groups[addr] == 1 {
-		e.link.Join(addr)
+	// Peers' copies arrive without a membership.
+	if err := e.link.Join(addr); err != nil && len(e.port.peers) == 0 && e.groups[addr] == 0 {
+		e.link.Leave(addr)
+		return fmt.Errorf("cannot join %s on the underlay: %w; where multicast cannot work, list the other hosts with --peer", addr, err)
 	}
+	e.groups[addr]++
 	return nil
 }
 

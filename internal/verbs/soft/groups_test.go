@@ -7,8 +7,14 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/sys/unix"
+
+	"ipoibd/internal/nstest"
 	"ipoibd/internal/stats"
+	"ipoibd/internal/verbs"
 	"ipoibd/internal/verbs/soft/fabric"
+	"ipoibd/internal/verbs/soft/roce"
+	"ipoibd/internal/verbs/soft/underlay"
 	"ipoibd/internal/verbs/verbstest"
 	"ipoibd/internal/wire"
 )
@@ -76,4 +82,20 @@ func TestSourceFilterFollowsPeers(t *testing.T) {
 	if must(t, b.port.SetPeers(nil, nil)); heard() {
 		t.Error("a source was heard after it was removed")
 	}
+}
+
+func TestAFailedJoinIsReportedUnlessPeersStandIn(t *testing.T) {
+	nstest.Enter(t)
+	h := newHost(t, verbstest.NewDriver(t, false), openSocket(t, "", underlay.Options{}), verbs.Config{})
+	// Unlike the adapter's, this socket does not share its address.
+	squatter, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+	must(t, err)
+	defer unix.Close(squatter)
+	must(t, unix.Bind(squatter, &unix.SockaddrInet4{Addr: h.group.DGID.Addr().As4(), Port: roce.Port}))
+
+	if err := h.Attach(h.group); err == nil || !strings.Contains(err.Error(), "--peer") {
+		t.Errorf("got %v", err)
+	}
+	must(t, h.port.SetPeers([]netip.Addr{h.addr.Next()}, nil))
+	must(t, h.Attach(h.group))
 }

@@ -121,11 +121,12 @@ func (l *link) Deadline() time.Time {
 	return l.arrivals.Next()
 }
 
-func (l *link) Join(group netip.Addr) {
+func (l *link) Join(group netip.Addr) error {
 	if !l.groups[group] {
 		l.groups[group] = true
 		l.fabric.members[group] = append(l.fabric.members[group], l)
 	}
+	return nil
 }
 
 func (l *link) Leave(group netip.Addr) {

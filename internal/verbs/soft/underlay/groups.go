@@ -9,11 +9,11 @@ import (
 // Join gives the group a socket of its own, bound to the group's address. That
 // tells us each packet's destination, which the ICRC covers, without binding
 // the wildcard, and avoids the kernel's limit on memberships per socket.
-func (u *udp) Join(group netip.Addr) {
+func (u *udp) Join(group netip.Addr) error {
 	if u.groups[group] == nil {
 		u.groups[group] = &socket{fd: -1, addr: group}
-		u.join(u.groups[group])
 	}
+	return u.join(u.groups[group])
 }
 
 func (u *udp) Leave(group netip.Addr) {
@@ -27,21 +27,23 @@ func (u *udp) Leave(group netip.Addr) {
 }
 
 // join does what is still missing. A failure is tried again when the device changes.
-func (u *udp) join(s *socket) {
+func (u *udp) join(s *socket) (err error) {
 	if s.fd < 0 {
 		fd, err := u.openSocket(s.addr, groupBuffer)
 		if err != nil {
-			return
+			return err
 		}
-		if u.addToEpoll(fd) != nil {
+		if err := u.addToEpoll(fd); err != nil {
 			unix.Close(fd)
-			return
+			return err
 		}
 		s.fd, u.groupsByFd[int32(fd)] = fd, s
 	}
 	if !s.joined {
-		s.joined = u.membership(s, unix.IP_ADD_MEMBERSHIP, unix.IPV6_JOIN_GROUP) == nil
+		err = u.membership(s, unix.IP_ADD_MEMBERSHIP, unix.IPV6_JOIN_GROUP)
+		s.joined = err == nil
 	}
+	return err
 }
 
 func (u *udp) repairGroups() {
@@ -53,7 +55,7 @@ func (u *udp) repairGroups() {
 			_ = u.membership(s, unix.IP_DROP_MEMBERSHIP, unix.IPV6_LEAVE_GROUP) // fails if it is gone already
 			s.joined = false
 		}
-		u.join(s)
+		_ = u.join(s) // the next change brings another try
 	}
 	u.mustRejoin = false
 }

@@ -45,8 +45,8 @@ type Link interface {
 	Receive(ready uint, now time.Time) (trains []Train, changed bool)
 
 	// Join holds a multicast membership whenever the link allows one. Calls
-	// are not counted.
-	Join(group netip.Addr)
+	// are not counted. Even after an error it keeps trying, until Leave.
+	Join(group netip.Addr) error
 	Leave(group netip.Addr)
 
 	// Files and Deadline say when to call Receive, as verbs.Endpoint's do.
