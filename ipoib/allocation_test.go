@@ -1,3 +1,7 @@
+// The race detector makes sync.Pool forget, and so allocate.
+
+//go:build !race
+
 package ipoib_test
 
 import (
