@@ -120,14 +120,14 @@ func TestOutOfStatePacketsAreCountedAndDropped(t *testing.T) {
 // Each packet is a good one with a few bytes changed and a true ICRC, so that it
 // gets past the first checks.
 func TestMutatedPacketsNeitherCrashNorFloodTheLog(t *testing.T) {
-	const bursts, burstSize, mostLines = 100, 50, 100
+	const bursts, burstSize, mostLines = 100, 50, 40
 	t.Parallel()
 	s := meetStranger(t, jumbo, "--set log.level=debug")
 	qpn, psn := s.connect()
 	arp := s.arpRequest(s.target.ip4) // a rival for the address, which is worth a warning
 	note := slices.Concat([]byte("\x88\xb5\x00\x00IPBD\x01\x01\x0f\xfc\x04\x00\x00\x00"), be32(strangerQPN), gidOf(s.underlay), s.request(s.underlay).rest[8:])
 	originals := []crafted{
-		s.datagram(arp), s.datagram(note), s.request(s.underlay),
+		s.datagram(arp), s.datagram(s.arpRequest(s.ip4)), s.datagram(note), s.request(s.underlay),
 		s.management(cmMessage(cmREP, be32(strangerCommID))),
 		s.craft(opSendOnly, qpn, arp).at(psn),
 		s.craft(opSendFirst, qpn, make([]byte, 1024)).at(psn + 1),

@@ -82,6 +82,8 @@ func TestTCPCompletesUnderLoss(t *testing.T) {
 			if failed := a.counter("connections_failed") + b.counter("connections_failed"); failed > 0 {
 				t.Errorf("%d connections failed at %d%% loss", failed, percent)
 			}
+			a.heal()
+			b.heal()
 			a.awaitTransport(b.ip4, transportOf(mode))
 		}
 	})
