@@ -26,6 +26,7 @@ type Lane struct {
 	Count  stats.Count // what a packet on this lane counts as
 	To     wire.ID
 	LID    wire.LID
+	Sent   int // IP packets that the adapter has accepted
 }
 
 // Outbox is what an interface's queues share.
@@ -109,6 +110,7 @@ func (o *Outbox) post(lane *Lane, head, body []byte) bool {
 	if !lane.Sender.Send(head, body) {
 		return false
 	}
+	lane.Sent++
 	o.stats.Add(lane.Count, 1)
 	o.stats.Add(stats.TxBytes, len(head)+len(body)-wire.HeaderLen)
 	if o.Observe != nil {

@@ -33,9 +33,9 @@ type peer struct {
 	rc    outbox.Lane // valid in onRC and drainingRC
 	via   verbs.Path  // the route's path when conn was dialled
 	fence fence
-	// deadline ends the present state, or in onRC the next check for a stall.
-	deadline time.Time
-	moved    bool // the connection has taken a packet since that check
+	// deadline ends the fence, or is the connection's next check for a stall.
+	deadline  time.Time
+	completed int // how many of its packets had, at the last check
 
 	err      error // why the last connection failed
 	failures int
@@ -92,14 +92,12 @@ func (p *peer) send(pkt packet.Packet, now time.Time) {
 		return
 	}
 	wasClear := p.queue.Empty()
-	if p.queue.Send(lane, pkt); p.queue.Empty() {
-		return
-	}
+	p.queue.Send(lane, pkt)
 	p.watchAdapter(now)
 	// TCP's backlog is bounded by its window, so it can wait in the TUN, which
 	// spares us copying it. A flood would overflow the TUN at every peer's cost.
 	// A peer that cannot clear its queue in one pause gets no second.
-	if wasClear && pkt.IsTCP() {
+	if wasClear && !p.queue.Empty() && pkt.IsTCP() {
 		p.table.pausedFor, p.table.pausedUntil = p, now.Add(maxPause)
 	}
 }
@@ -181,17 +179,15 @@ func (p *peer) watchAdapter(now time.Time) {
 		p.busy = true
 		p.table.busy = append(p.table.busy, p)
 	}
-	if p.state == onRC && p.deadline.IsZero() && !p.queue.Empty() {
-		p.deadline, p.moved = now.Add(stallTime), false
+	if p.state == onRC && p.deadline.IsZero() && p.isOwed() {
+		p.expectProgress(now)
 		p.schedule(now)
 	}
 }
 
 func (p *peer) resume(now time.Time) (progress bool) {
 	if lane := p.lane(); lane != nil {
-		progress = p.queue.Drain(lane)
-		p.moved = p.moved || progress
-		return progress
+		return p.queue.Drain(lane)
 	}
 	before := p.state
 	p.advance(now)

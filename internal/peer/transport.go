@@ -26,8 +26,8 @@ const (
 )
 
 const (
-	// stallTime is how long a connection may take nothing before we give it up.
-	// An adapter's own retries normally end sooner.
+	// stallTime is how long a connection may complete nothing before we give it
+	// up. An InfiniBand adapter's own retries would take half a minute.
 	stallTime = 3 * time.Second
 	// lastAckTime is how long a peer that has ended a connection goes on receiving.
 	lastAckTime = time.Second
@@ -86,10 +86,11 @@ func (p *peer) step(now time.Time) bool {
 		case p.conn.Err() != nil:
 			p.enter(drainingRC, now.Add(lastAckTime))
 		case !keep:
-			p.enter(drainingRC, now.Add(stallTime))
+			p.state = drainingRC
+			p.expectProgress(now)
 		case !when.Due(p.deadline, now):
 			return false
-		case p.moved || p.queue.Empty():
+		case p.hasProgressed() || !p.isOwed():
 			p.deadline = time.Time{}
 		default:
 			p.fallBack(errStalled, now)
@@ -98,10 +99,12 @@ func (p *peer) step(now time.Time) bool {
 		switch {
 		case p.rc.Sender.Pending() == 0:
 			p.fallBack(p.conn.Err(), now)
-		case when.Due(p.deadline, now):
-			p.fallBack(cmp.Or(p.conn.Err(), errStalled), now)
-		default:
+		case !when.Due(p.deadline, now):
 			return false
+		case p.conn.Err() == nil && p.hasProgressed():
+			p.expectProgress(now)
+		default:
+			p.fallBack(cmp.Or(p.conn.Err(), errStalled), now)
 		}
 	}
 	return true
@@ -110,6 +113,15 @@ func (p *peer) step(now time.Time) bool {
 func (p *peer) enter(s state, deadline time.Time) {
 	p.state, p.deadline, p.fence = s, deadline, fence{}
 }
+
+// isOwed reports whether any packet waits on the connection, or in it.
+func (p *peer) isOwed() bool { return !p.queue.Empty() || p.rc.Sender.Pending() > 0 }
+
+func (p *peer) expectProgress(now time.Time) {
+	p.deadline, p.completed = now.Add(stallTime), p.rc.Sent-p.rc.Sender.Pending()
+}
+
+func (p *peer) hasProgressed() bool { return p.rc.Sent-p.rc.Sender.Pending() > p.completed }
 
 func (p *peer) isActive(now time.Time) bool {
 	return now.Before(p.lastSend.Add(p.table.IdleTimeout))
