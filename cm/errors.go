@@ -16,6 +16,10 @@ var (
 	ErrBroken       = errors.New("connection failed")
 	ErrLimit        = errors.New("too many connections")
 
+	// ErrMisaddressed comes with an ErrRefused that is no decision of the peer's:
+	// our link address or path for it is out of date.
+	ErrMisaddressed = errors.New("not the peer's address")
+
 	errClosedHere = fmt.Errorf("%w by this host", ErrDisconnected)
 	errStale      = fmt.Errorf("%w: the peer has reused its queue pair, as after a restart", ErrDisconnected)
 )
@@ -27,4 +31,10 @@ func (r rejection) Error() string {
 	return fmt.Sprintf("%v by the peer: %v", ErrRefused, mad.Reason(r))
 }
 
-func (rejection) Unwrap() error { return ErrRefused }
+func (r rejection) Unwrap() []error {
+	switch mad.Reason(r) {
+	case mad.RejectServiceID, mad.RejectStale, mad.RejectGID, mad.RejectLID:
+		return []error{ErrRefused, ErrMisaddressed}
+	}
+	return []error{ErrRefused}
+}

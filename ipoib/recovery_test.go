@@ -19,3 +19,21 @@ func TestASwitchWaitsForASlowConnection(t *testing.T) {
 		}
 	})
 }
+
+func TestARefusalExposesARestartThatWasNotHeard(t *testing.T) {
+	simulate(t, 1, func(w *world) {
+		a, b := w.pair(asIs, asIs)
+		w.fabric.Partition(b.underlay, 1)
+		b.kill()
+		b.start()
+		w.run(2 * time.Second)
+		w.fabric.Heal()
+		a.setMode(Connected)
+		for range 200 {
+			if a.delivers(b, 9000, true) && len(a.host.icmp) == 0 {
+				return
+			}
+		}
+		w.t.Errorf("no packet came in 2 s; %d ICMP errors", len(a.host.icmp))
+	})
+}

@@ -58,6 +58,8 @@ type Table struct {
 	timers  when.Queue[*entry]
 	// The entries that may give way to new ones, oldest first.
 	incomplete, stale list.List
+	doubted           map[wire.ID]bool
+	doubtAt           time.Time
 
 	claims      map[netip.Addr]*claim
 	claimOrder  []*claim
@@ -68,7 +70,7 @@ type Table struct {
 
 // New returns an empty table. Set its Policy and Self before use.
 func New(c Config) *Table {
-	return &Table{Config: c, entries: map[netip.Addr]*entry{}, claims: map[netip.Addr]*claim{}}
+	return &Table{Config: c, entries: map[netip.Addr]*entry{}, doubted: map[wire.ID]bool{}, claims: map[netip.Addr]*claim{}}
 }
 
 // Send forwards p to the station at hop, after resolving it if need be.
@@ -113,19 +115,30 @@ func (t *Table) All() iter.Seq2[netip.Addr, wire.Station] {
 // Len counts the entries, resolved or not.
 func (t *Table) Len() int { return len(t.entries) }
 
+// doubtDelay gathers doubts, so that many peers that fail together cost few
+// walks of the table.
+const doubtDelay = 50 * time.Millisecond
+
 // DoubtStation withdraws the belief that a station is reachable, so that the next
 // packet for any of its addresses starts a check.
 func (t *Table) DoubtStation(id wire.ID, now time.Time) {
-	var doubted []*entry
+	t.doubted[id] = true
+	t.doubtAt = when.Earliest(t.doubtAt, now.Add(doubtDelay))
+}
+
+func (t *Table) applyDoubts(now time.Time) {
+	var entries []*entry
 	for _, e := range t.entries {
-		if e.state == reachable && e.station.ID == id {
-			doubted = append(doubted, e)
+		if e.state == reachable && t.doubted[e.station.ID] {
+			entries = append(entries, e)
 		}
 	}
-	slices.SortFunc(doubted, func(a, b *entry) int { return a.ip.Compare(b.ip) })
-	for _, e := range doubted {
+	slices.SortFunc(entries, func(a, b *entry) int { return a.ip.Compare(b.ip) })
+	for _, e := range entries {
 		t.enter(e, stale, now)
 	}
+	clear(t.doubted)
+	t.doubtAt = time.Time{}
 }
 
 // Flush forgets every resolved neighbour. Those that packets wait for stay.
@@ -147,10 +160,15 @@ func (t *Table) Clear(now time.Time) {
 }
 
 // Deadline is when Tick is next due.
-func (t *Table) Deadline() time.Time { return when.Earliest(t.timers.Next(), t.claimTimers.Next()) }
+func (t *Table) Deadline() time.Time {
+	return when.Earliest(when.Earliest(t.timers.Next(), t.doubtAt), t.claimTimers.Next())
+}
 
 // Tick runs the timers that are due.
 func (t *Table) Tick(now time.Time) {
+	if when.Due(t.doubtAt, now) {
+		t.applyDoubts(now)
+	}
 	for e, ok := t.timers.Pop(now); ok; e, ok = t.timers.Pop(now) {
 		t.expire(e, now)
 	}

@@ -210,9 +210,14 @@ func (p *peer) fail(err error, now time.Time) {
 	if !isLasting(err) {
 		t.Suspect(p.station.ID, now)
 	}
+	if errors.Is(err, cm.ErrMisaddressed) {
+		p.route.Refresh(now)
+	}
 }
 
 func (p *peer) forgetFailures() { p.err, p.failures, p.retryAt = nil, 0, time.Time{} }
 
 // isLasting tells a decision, which another try will meet again, from an accident.
-func isLasting(err error) bool { return errors.Is(err, cm.ErrRefused) || errors.Is(err, cm.ErrLimit) }
+func isLasting(err error) bool {
+	return errors.Is(err, cm.ErrRefused) && !errors.Is(err, cm.ErrMisaddressed) || errors.Is(err, cm.ErrLimit)
+}
