@@ -20,10 +20,13 @@ func (e *engine) receive(ready uint, now time.Time) bool {
 	e.tun.Flush()
 	for _, m := range batch.MADs {
 		e.observeMAD(received, m.Data, m.Source.GID, m.Source.LID)
-		if mad.Class(m.Data) == mad.ClassCM {
-			e.connections.HandleMAD(m.Data, m.Source, cm.QP1, now)
-		} else {
+		switch {
+		case mad.Class(m.Data) != mad.ClassCM:
 			e.subnet.Handle(m, now)
+		case e.link.up:
+			e.connections.HandleMAD(m.Data, m.Source, cm.QP1, now)
+		default: // a refusal would make the peer settle on UD, and pin its path MTU
+			e.stats.Drop(stats.DropLinkDown)
 		}
 	}
 	for _, event := range batch.Events {
@@ -103,6 +106,7 @@ func (e *engine) deliverNote(p *verbs.Packet, payload []byte, now time.Time) boo
 	}
 	switch note.Kind {
 	case wire.NoteHello:
+		e.peers.Greeted(note.Sender.ID, now)
 		if e.isSibling(note.Sender) {
 			e.peers.SendControl(note.Sender, e.note(wire.NoteWelcome, nil), now)
 		}

@@ -3,6 +3,8 @@ package ipoib
 import (
 	"testing"
 	"time"
+
+	"ipoibd/internal/host"
 )
 
 func TestASwitchWaitsForASlowConnection(t *testing.T) {
@@ -35,5 +37,27 @@ func TestARefusalExposesARestartThatWasNotHeard(t *testing.T) {
 			}
 		}
 		w.t.Errorf("no packet came in 2 s; %d ICMP errors", len(a.host.icmp))
+	})
+}
+
+func (n *node) setLink(up bool) {
+	n.host.down = !up
+	n.host.changes |= host.ChangedLink
+	n.wakeAt(time.Now())
+	n.world.run(10 * time.Millisecond)
+}
+
+func TestAPeerThatIsSetDownAndUpGetsItsConnectionBack(t *testing.T) {
+	simulate(t, 1, func(w *world) {
+		a, b := w.pair(connected, asIs)
+		b.setLink(false)
+		for range 100 {
+			a.delivers(b, 9000, true)
+		}
+		b.setLink(true)
+		if w.run(time.Second); !a.delivers(b, 9000, true) || len(a.host.icmp) > 0 {
+			w.t.Errorf("%d ICMP errors; drops: %v", len(a.host.icmp), a.status().Drops)
+		}
+		a.expectPeer("RC", "")
 	})
 }

@@ -20,6 +20,7 @@ type simHost struct {
 	node     *node
 	counters *stats.Set
 
+	down      bool
 	mtu       int
 	addresses []host.Address
 	changes   host.Changes
@@ -185,7 +186,7 @@ func (h *simHost) AddAddress(p netip.Prefix) error {
 
 func (h *simHost) NextHop(_, dst netip.Addr) (netip.Addr, host.HopKind) { return dst, host.Unicast }
 
-func (h *simHost) State() (host.State, error)         { return host.State{Up: true, MTU: h.mtu}, nil }
+func (h *simHost) State() (host.State, error)         { return host.State{Up: !h.down, MTU: h.mtu}, nil }
 func (h *simHost) Addresses() ([]host.Address, error) { return h.addresses, nil }
 func (h *simHost) Groups() ([]netip.Addr, error)      { return nil, nil }
 func (h *simHost) Prepare(mtu int) error              { return h.SetMTU(mtu) }

@@ -133,6 +133,14 @@ func (t *Table) Heard(station wire.Station, from verbs.Source, now time.Time) {
 	}
 }
 
+// Greeted ends the back-off from a peer whose link has just come up.
+func (t *Table) Greeted(id wire.ID, now time.Time) {
+	if p := t.peers[id]; p != nil && p.err != nil && !isLasting(p.err) {
+		p.forgetFailures()
+		p.advance(now)
+	}
+}
+
 // SetConnected starts moving every peer that is in use to the mode's transport.
 func (t *Table) SetConnected(connected bool, now time.Time) {
 	t.connected = connected
