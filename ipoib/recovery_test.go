@@ -61,3 +61,16 @@ func TestAPeerThatIsSetDownAndUpGetsItsConnectionBack(t *testing.T) {
 		a.expectPeer("RC", "")
 	})
 }
+
+func TestPeersThatHaveGoneMakeWay(t *testing.T) {
+	simulate(t, 1, func(w *world) {
+		a, b := w.pair(func(s *Settings) { s.MaxNeighbours = 2 }, asIs)
+		for life := range 5 {
+			b.kill()
+			b.start()
+			if w.run(time.Second); !a.delivers(b, 100, false) {
+				w.t.Fatalf("after restart %d; drops: %v", life, a.status().Drops)
+			}
+		}
+	})
+}

@@ -107,7 +107,7 @@ func (t *Table) Path(to wire.Station, now time.Time) (path verbs.Path, found boo
 func (t *Table) find(station wire.Station, now time.Time) *peer {
 	p := t.peers[station.ID]
 	if p == nil {
-		if len(t.peers) >= t.MaxPeers {
+		if len(t.peers) >= t.MaxPeers && !t.evict(now) {
 			t.Stats.Drop(stats.DropNeighbourLimit)
 			return nil
 		}
@@ -115,6 +115,21 @@ func (t *Table) find(station wire.Station, now time.Time) *peer {
 	}
 	p.lastUse = now
 	return p
+}
+
+// evict forgets an old peer that nothing waits for, such as one that has
+// restarted. Losing a live one costs only a new request for its path.
+func (t *Table) evict(now time.Time) bool {
+	const candidates = 64
+	for range min(candidates, t.order.Len()) {
+		p := t.order.Front().Value.(*peer)
+		if p.conn == nil && p.queue.Empty() && p.lastUse.Before(now) {
+			p.remove(now)
+			return true
+		}
+		t.order.MoveToBack(p.listed)
+	}
+	return false
 }
 
 // Heard takes note of what a station has just said of itself, and from where.
