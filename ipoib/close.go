@@ -49,7 +49,7 @@ func (e *engine) advanceClose(now time.Time) {
 	if e.fatal != nil {
 		e.shutDown(now)
 	}
-	if c.phase == draining && (e.peers.Settled() || when.Due(c.deadline, now)) {
+	if c.phase == draining && (e.peers.Settled() && !e.peers.Busy() || when.Due(c.deadline, now)) {
 		*c = closeState{leaving, now.Add(farewellTime)}
 		e.link.recheckAt = time.Time{}
 		e.publishATS(nil, now)

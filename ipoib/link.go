@@ -35,6 +35,9 @@ type linkState struct {
 
 // checkPort reads the port, and starts, refreshes or stops the link to suit.
 func (e *engine) checkPort(now time.Time) error {
+	if e.closing.phase >= leaving {
+		return nil
+	}
 	l := &e.link
 	info, err := e.port.Info()
 	if err != nil {

@@ -204,7 +204,10 @@ func TestCloseIsBoundedAndFinal(t *testing.T) {
 			if !reachable {
 				w.fabric.Partition(b.underlay, 1)
 			}
-			last := a.send(b, 60000, true)
+			var last int
+			for range 100 { // more than the connection takes at once
+				last = a.send(b, 60000, true)
+			}
 			w.run(time.Microsecond)
 			start := time.Now()
 			w.call(func() { _ = a.Close() })

@@ -174,6 +174,9 @@ func (t *Table) Reconsider(now time.Time) {
 // Settled reports whether every move that SetConnected started has ended.
 func (t *Table) Settled() bool { return t.unsettled == 0 }
 
+// Busy reports whether any peer's packets wait for the adapter.
+func (t *Table) Busy() bool { return len(t.busy) > 0 }
+
 // RefreshPaths asks for every path again, while the old ones serve.
 func (t *Table) RefreshPaths(now time.Time) {
 	t.each(func(p *peer) { p.route.Refresh(now) })
