@@ -30,7 +30,8 @@ type linkState struct {
 
 	lastHello time.Time
 	// sibling says that another interface has been heard on our port.
-	sibling bool
+	sibling        bool
+	sharingChecked time.Time
 }
 
 // checkPort reads the port, and starts, refreshes or stops the link to suit.
@@ -54,34 +55,16 @@ func (e *engine) checkPort(now time.Time) error {
 		e.datagrams.Stop(false, now)
 		e.followLink(now)
 	}
-	// Toward the fabric, any other interface on the port is like the kernel's.
-	info.KernelIPoIB = info.KernelIPoIB || l.sibling
-	e.subnet.SetPort(info, l.pkey)
+	shared := e.informSubnet()
 	e.connections.SetPort(info, l.pkey)
 	if l.portWait != "" {
 		l.recheckAt = now.Add(portRecheck)
 		return nil
 	}
-	e.datagrams.Join(l.pkey, info.KernelIPoIB, now)
+	e.datagrams.Join(l.pkey, shared, now)
 	e.peers.RefreshPaths(now)
 	e.republishATS(now)
 	return nil
-}
-
-// meetSibling stops the leaving of groups once another interface is heard on our
-// port: the subnet administrator keeps one membership for both.
-func (e *engine) meetSibling(station wire.Station, now time.Time) {
-	if l := &e.link; e.isSibling(station) && !l.sibling {
-		l.sibling = true
-		if !l.port.KernelIPoIB {
-			l.recheckAt = now
-		}
-	}
-}
-
-func (e *engine) isSibling(station wire.Station) bool {
-	self := e.link.self
-	return e.sa != nil && station.GID == self.GID && station.QPN != self.QPN
 }
 
 // choosePKey finds a partition in a port's table, with full membership if it has that.

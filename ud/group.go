@@ -180,6 +180,9 @@ func (g *group) remove(leave bool, lost stats.Drop, now time.Time) {
 	g.discardControl(l, lost)
 	g.detach()
 	g.close()
+	if leave {
+		l.cfg.BeforeLeave(now)
+	}
 	if leave && g.askedMember {
 		l.cfg.Subnet.Leave(g.mgid, subnet.Member, now)
 	}

@@ -26,6 +26,8 @@ type Config struct {
 	Stats    *stats.Set
 	Rand     *rand.Rand
 	Log      *slog.Logger
+	// BeforeLeave runs before the subnet is asked to leave a group.
+	BeforeLeave func(now time.Time)
 }
 
 // Link is an interface's presence on one partition.

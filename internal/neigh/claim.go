@@ -153,8 +153,11 @@ func (t *Table) contest(c *claim, rival wire.Address, now time.Time) {
 	}
 	c.contested = true
 	t.Stats.Add(stats.DuplicateAddresses, 1)
-	t.Log.Warn("duplicate address: another host has it too; remove it from one of them",
-		"ip", c.Prefix.Addr(), "other", rival)
+	message := "duplicate address: another host has it too; remove it from one of them"
+	if rival.GID == t.Self.GID {
+		message = "duplicate address: another interface on this port answers for it; if that is the kernel's, set its arp_ignore to 1"
+	}
+	t.Log.Warn(message, "ip", c.Prefix.Addr(), "other", rival)
 	t.claimTimers.Set(&c.timer, c, now.Add(when.Backoff(0, dadWait, dadWait, t.Rand)))
 }
 
