@@ -56,6 +56,10 @@ func (e *engine) followHost(changes host.Changes, now time.Time) {
 	if err == nil && changes&host.ChangedAddresses != 0 {
 		err = e.readAddresses(now)
 	}
+	// The kernel may have dropped IPv6 and taken it up again before we looked.
+	if err == nil && changes&host.ChangedLink != 0 && !e.neighbours.IsOwn(e.host.linkLocal) {
+		e.addLinkLocal()
+	}
 	if err == nil && changes&(host.ChangedAddresses|host.ChangedGroups) != 0 {
 		err = e.readGroups(now)
 	}
@@ -78,13 +82,12 @@ func (e *engine) readDevice(now time.Time) error {
 		return err
 	}
 	e.host.up = state.Up
-	if before := e.host.mtu; state.MTU != before {
+	if state.MTU != e.host.mtu {
 		// Not our doing, so it is the operator's ceiling.
 		e.host.mtu, e.settings.MTU = state.MTU, min(state.MTU, wire.ConnectedMTU)
 		if limit := e.maxMTU(); state.MTU > limit {
 			e.log.Warn("MTU is above what the mode allows; using the limit", "mtu", state.MTU, "mode", e.settings.Mode, "limit", limit)
 		}
-		e.mtuChanged(before)
 		e.applyMTU()
 	}
 	e.followLink(now)

@@ -96,24 +96,17 @@ func (e *engine) mtuLimit(connected bool) int {
 
 // applyMTU gives the device the most that the mode and the operator allow.
 func (e *engine) applyMTU() {
-	before, mtu := e.host.mtu, e.mtuLimit(e.switching.raised)
+	mtu := e.mtuLimit(e.switching.raised)
 	if e.settings.MTU != 0 {
 		mtu = min(mtu, e.settings.MTU)
 	}
-	if mtu != before {
+	if mtu != e.host.mtu {
 		err := e.kernel.SetMTU(mtu)
 		if e.hostFailed(err); err == nil {
 			e.host.mtu = mtu
 		}
 	}
-	e.mtuChanged(before)
-}
-
-func (e *engine) mtuChanged(before int) {
 	e.peers.InterfaceMTU = e.host.mtu
-	if before < packet.MinIPv6MTU {
-		e.addLinkLocal() // the kernel had turned IPv6 off
-	}
 	if segments := e.segmentLimit(); segments != e.host.segments {
 		e.host.segments = segments
 		e.hostFailed(e.kernel.SetSegmentLimit(segments))
