@@ -112,6 +112,34 @@ func (t *Table) Yielded(ip netip.Addr) bool {
 	return c != nil && c.standing == yielded
 }
 
+// Many addresses are claimed in bursts that an adapter's control slots can take.
+const (
+	claimBurst = 16
+	claimPause = 2 * time.Millisecond
+)
+
+func (t *Table) nextClaim() time.Time {
+	next := t.claimTimers.Next()
+	if when.Due(next, t.claimsPausedUntil) {
+		return t.claimsPausedUntil
+	}
+	return next
+}
+
+func (t *Table) advanceClaims(now time.Time) {
+	if now.Before(t.claimsPausedUntil) {
+		return
+	}
+	for range claimBurst {
+		c, due := t.claimTimers.Pop(now)
+		if !due {
+			return
+		}
+		t.advanceClaim(c, now)
+	}
+	t.claimsPausedUntil = now.Add(claimPause)
+}
+
 func (t *Table) advanceClaim(c *claim, now time.Time) {
 	ip := c.Prefix.Addr()
 	var wait time.Duration

@@ -235,3 +235,18 @@ func TestASweepEvictsNoLiveNeighbour(t *testing.T) {
 		t.Errorf("%d of %d packets are accounted for", counted, swept)
 	}
 }
+
+func TestManyAddressesAreAnnouncedInBursts(t *testing.T) {
+	s := newSegment()
+	var addresses []string
+	for a := ip("10.0.1.0"); len(addresses) < 500; a = a.Next() {
+		addresses = append(addresses, a.String())
+	}
+	n := s.add(addresses...)
+	if s.run(time.Millisecond); n.multicasts != claimBurst {
+		t.Errorf("%d messages at once", n.multicasts)
+	}
+	if s.run(2 * time.Second); n.multicasts != len(addresses)*(1+announceCount) {
+		t.Errorf("%d messages in all", n.multicasts)
+	}
+}

@@ -61,9 +61,10 @@ type Table struct {
 	doubted           map[wire.ID]bool
 	doubtAt           time.Time
 
-	claims      map[netip.Addr]*claim
-	claimOrder  []*claim
-	claimTimers when.Queue[*claim]
+	claims            map[netip.Addr]*claim
+	claimOrder        []*claim
+	claimTimers       when.Queue[*claim]
+	claimsPausedUntil time.Time
 
 	scratch []byte
 }
@@ -161,7 +162,7 @@ func (t *Table) Clear(now time.Time) {
 
 // Deadline is when Tick is next due.
 func (t *Table) Deadline() time.Time {
-	return when.Earliest(when.Earliest(t.timers.Next(), t.doubtAt), t.claimTimers.Next())
+	return when.Earliest(when.Earliest(t.timers.Next(), t.doubtAt), t.nextClaim())
 }
 
 // Tick runs the timers that are due.
@@ -172,7 +173,5 @@ func (t *Table) Tick(now time.Time) {
 	for e, ok := t.timers.Pop(now); ok; e, ok = t.timers.Pop(now) {
 		t.expire(e, now)
 	}
-	for c, ok := t.claimTimers.Pop(now); ok; c, ok = t.claimTimers.Pop(now) {
-		t.advanceClaim(c, now)
-	}
+	t.advanceClaims(now)
 }
