@@ -161,7 +161,7 @@ func (i *Interface) Status() (s Status, err error) {
 }
 
 // FlushNeighbours forgets what is known of every IP address on the link. Each is
-// asked for again when next used, and no packet is lost.
+// asked for again when next used, while its packets wait.
 func (i *Interface) FlushNeighbours() error {
 	return i.do(func(e *engine, _ time.Time) { e.neighbours.Flush() })
 }

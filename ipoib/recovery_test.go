@@ -74,3 +74,21 @@ func TestPeersThatHaveGoneMakeWay(t *testing.T) {
 		}
 	})
 }
+
+func TestASweepLeavesRoomForASwitch(t *testing.T) {
+	simulate(t, 1, func(w *world) {
+		a, b := w.pair(connected, asIs)
+		nobody := &node{ip: b.ip}
+		for range 1000 {
+			nobody.ip = nobody.ip.Next()
+			a.send(nobody, 60000, true)
+		}
+		const packets = 60
+		for range packets {
+			a.send(b, 60000, true)
+		}
+		if a.setMode(Datagram); !w.until(time.Second, func() bool { return len(b.got(a)) == 1+packets }) {
+			w.t.Errorf("%d of %d packets came; drops: %v", len(b.got(a))-1, packets, a.status().Drops)
+		}
+	})
+}

@@ -37,7 +37,7 @@ const (
 var resolveWaits = [...]time.Duration{1, 4, 8, 8}
 
 // waitingBytes bounds the packets that wait for one neighbour.
-var waitingBytes = 512 << 10
+var waitingBytes = 4 << 20
 
 type entry struct {
 	ip      netip.Addr
@@ -82,7 +82,7 @@ func (t *Table) create(ip netip.Addr) *entry {
 			return nil
 		}
 	}
-	e := &entry{ip: ip, waiting: t.Outbox.NewQueue(&waitingBytes, stats.DropNeighbourQueueFull)}
+	e := &entry{ip: ip, waiting: t.Outbox.NewLowQueue(&waitingBytes, stats.DropNeighbourQueueFull)}
 	t.entries[ip] = e
 	return e
 }

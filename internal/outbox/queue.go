@@ -13,6 +13,7 @@ import (
 type Queue struct {
 	box         *Outbox
 	limit       *int
+	spared      int // the part of the budget that it may not touch
 	full        stats.Drop
 	first, last *item
 	bytes       int
@@ -22,6 +23,12 @@ type Queue struct {
 // has to refuse as full.
 func (o *Outbox) NewQueue(limit *int, full stats.Drop) Queue {
 	return Queue{box: o, limit: limit, full: full}
+}
+
+// NewLowQueue is NewQueue for destinations that may not exist. Together they
+// leave half the budget to the others, whatever a sweep of addresses sends.
+func (o *Outbox) NewLowQueue(limit *int, full stats.Drop) Queue {
+	return Queue{box: o, limit: limit, spared: Budget / 2, full: full}
 }
 
 // Empty reports whether nothing waits.
@@ -59,7 +66,7 @@ func (q *Queue) Discard(reason stats.Drop) {
 // outgrow what is left for all, so stalled peers never crowd out a live one.
 func (q *Queue) admit(head, body []byte) *item {
 	class := sizeClass(len(head) + len(body))
-	if after := q.bytes + smallestItem<<class; after > *q.limit || after > q.box.room {
+	if after := q.bytes + smallestItem<<class; after > *q.limit || after > q.box.room-q.spared {
 		q.box.stats.Drop(q.full)
 		return nil
 	}
