@@ -157,7 +157,9 @@ func (g *group) expire(now time.Time) {
 	switch {
 	case !g.member && when.Due(g.lastSend.Add(sendOnlyIdle), now):
 		g.remove(true, stats.DropNoGroup, now)
-	case g.member, g.address != nil && (g.err != nil || g.link.shared):
+	case g.member, g.address != nil:
+		// Under some managers a group that we only send to dies with its last
+		// listener, and comes back with another MLID.
 		g.join(now)
 	default:
 		g.schedule(now)

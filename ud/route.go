@@ -14,10 +14,11 @@ import (
 // Route leads to one interface's UD queue pair.
 type Route struct {
 	target
-	link    *Link
-	to      wire.ID
-	changed func(time.Time)
-	closed  bool
+	link     *Link
+	to       wire.ID
+	changed  func(time.Time)
+	closed   bool
+	refusals int // in a row
 }
 
 // NewRoute returns a route that asks for its path when first prepared. changed
@@ -51,12 +52,17 @@ func (r *Route) answered(path verbs.Path, err error, now time.Time) {
 	if err == nil {
 		err = r.open(r.link, path, r.to)
 	}
-	if err != nil {
+	if err == nil {
+		r.refusals = 0
+	} else {
 		r.link.cfg.Log.Debug("no path to a peer", "peer", r.to, "error", err)
 		r.fail(r.link, err, stats.DropNoPath, now)
 		// A manager that has just started may not know the peer yet, so the old
 		// path outlasts a few refusals, and any number of silences.
-		if r.failures > keptRefusals && !errors.Is(err, subnet.ErrNoAnswer) {
+		if !errors.Is(err, subnet.ErrNoAnswer) {
+			r.refusals++
+		}
+		if r.refusals > keptRefusals {
 			r.close()
 		} else if r.address != nil {
 			r.link.timers.Set(&r.timer, r.Refresh, r.retryAt)
