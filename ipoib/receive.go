@@ -135,8 +135,8 @@ func (e *engine) hear(station wire.Station, from verbs.Source, now time.Time) bo
 	e.meetSibling(station, now)
 	switch {
 	case !station.IsIpoibd():
-	case station.MTU < e.link.self.MTU:
-		e.datagrams.LimitGroupMTU(station.MTU)
+	case e.datagrams.NoteMTU(station.GID, station.MTU):
+		e.sayHello(now) // any other small port will answer
 	case station.MTU > e.link.self.MTU && now.Sub(e.link.lastHello) >= helloPause:
 		// Until it hears of us, its group packets may be too large to get here.
 		e.sayHello(now)

@@ -1,6 +1,8 @@
 package ipoib
 
 import (
+	"net/netip"
+	"slices"
 	"testing"
 	"time"
 
@@ -89,6 +91,24 @@ func TestASweepLeavesRoomForASwitch(t *testing.T) {
 		}
 		if a.setMode(Datagram); !w.until(time.Second, func() bool { return len(b.got(a)) == 1+packets }) {
 			w.t.Errorf("%d of %d packets came; drops: %v", len(b.got(a))-1, packets, a.status().Drops)
+		}
+	})
+}
+
+func TestGroupPacketsFollowTheSmallestMTU(t *testing.T) {
+	simulate(t, 1, func(w *world) {
+		a, small, smaller := w.add(), w.add(), w.add()
+		pieces := func(of *node, ethernetMTU int) uint64 {
+			w.fabric.SetMTU(of.underlay, ethernetMTU)
+			w.run(2 * time.Second)
+			before := a.status().Counters["tx_multicast_packets"]
+			a.send(&node{ip: netip.MustParseAddr("239.1.1.1")}, 4000, false)
+			w.run(time.Millisecond)
+			return a.status().Counters["tx_multicast_packets"] - before
+		}
+		got := []uint64{pieces(small, 2200), pieces(smaller, 1500), pieces(smaller, 9000), pieces(small, 9000)}
+		if !slices.Equal(got, []uint64{2, 4, 2, 1}) {
+			w.t.Errorf("4000 bytes left in %v pieces", got)
 		}
 	})
 }

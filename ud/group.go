@@ -195,9 +195,7 @@ func (g *group) remove(leave bool, lost stats.Drop, now time.Time) {
 
 // currentLane is for a group that has an address.
 func (g *group) currentLane() *outbox.Lane {
-	if limit := g.link.smallestMTU; limit != 0 && limit < g.lane.MTU {
-		g.lane.MTU = limit
-	}
+	g.lane.MTU = min(g.path.MTU-wire.HeaderLen, g.link.groupMTU())
 	return &g.lane
 }
 

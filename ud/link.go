@@ -5,6 +5,7 @@
 package ud
 
 import (
+	"cmp"
 	"log/slog"
 	"math/rand/v2"
 	"slices"
@@ -47,8 +48,8 @@ type Link struct {
 	// rejoining says that the other groups wait for the broadcast join, whose
 	// parameters they copy.
 	rejoining bool
-	// smallestMTU is the least that any ipoibd on the link has announced.
-	smallestMTU int
+	// smallest is the least MTU below ours that an ipoibd has announced.
+	smallest portMTU
 
 	timers when.Queue[func(time.Time)]
 }
@@ -75,7 +76,7 @@ func (l *Link) Stop(leave bool, now time.Time) {
 	for _, g := range l.sortedGroups() {
 		g.remove(leave, stats.DropLinkDown, now)
 	}
-	l.broadcast, l.smallestMTU = nil, 0
+	l.broadcast, l.smallest = nil, portMTU{}
 }
 
 // Ready reports whether the broadcast group is joined.
@@ -105,13 +106,26 @@ func (l *Link) MTU() int { return l.broadcast.path.MTU - wire.HeaderLen }
 // QKey is the link's Q_Key, for a link that is Ready.
 func (l *Link) QKey() uint32 { return l.broadcast.qkey }
 
-// LimitGroupMTU keeps group packets within what one of their receivers takes.
-// RoCE has no manager to make all ports agree.
-func (l *Link) LimitGroupMTU(mtu int) {
-	if l.smallestMTU == 0 || mtu < l.smallestMTU {
-		l.smallestMTU = mtu
+// NoteMTU keeps group packets within what each port on the link takes: RoCE has
+// no manager to make them agree. It reports whether the port that set the limit
+// has raised it, after which the others must be heard again. The link must be Ready.
+func (l *Link) NoteMTU(port wire.GID, mtu int) (lifted bool) {
+	lifted = port == l.smallest.port && mtu > l.smallest.mtu
+	if lifted {
+		l.smallest = portMTU{}
 	}
+	if mtu < l.groupMTU() {
+		l.smallest = portMTU{port, mtu}
+	}
+	return lifted
 }
+
+type portMTU struct {
+	port wire.GID
+	mtu  int
+}
+
+func (l *Link) groupMTU() int { return cmp.Or(l.smallest.mtu, l.MTU()) }
 
 // Resume sends group packets that had found the adapter full, and reports
 // whether any left.
