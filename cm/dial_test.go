@@ -29,7 +29,8 @@ func (f *fabric) answerLast(from, to *host, body mad.Body, private mad.Private) 
 func TestWholeLife(t *testing.T) {
 	everywhere(t, func(t *testing.T, f *fabric, a, b *host) {
 		c := a.connect(b)
-		if p := c.qp.(*queuePair).params; !c.carries() || c.MTU() != wire.ConnectedMTU || p.Retries != 7 || p.RNRRetries != 6 {
+		rnr := map[Carrier]uint8{QP1: 6, Datagram: 7}[c.route.via]
+		if p := c.qp.(*queuePair).params; !c.carries() || c.MTU() != wire.ConnectedMTU || p.Retries != 7 || p.RNRRetries != rnr {
 			t.Errorf("MTU %d, %+v", c.MTU(), p)
 		}
 		f.run(10 * time.Second)
@@ -68,7 +69,7 @@ func TestCrossingDisconnects(t *testing.T) {
 		f.exchange()
 		f.runUntil(time.Hour, func() bool { return len(f.sent) > 0 }) // b finds it idle
 		c.Close(f.now)
-		f.run(2 * time.Second)
+		f.run(6 * time.Second)
 		f.wantExchange("DREQ DREQ DREP DREP")
 		b.wantQueuePairs(0)
 		a.wantDrops(stats.DropStrayMAD, 0)

@@ -104,6 +104,8 @@ func TestIdleCloseSurvivesAnyOneFault(t *testing.T) {
 		if !errors.Is(c.Err(), ErrDisconnected) || !c.carries() {
 			t.Errorf("ended with %v, or the peer stopped receiving at once", c.Err())
 		}
+		f.run(4 * time.Second) // for so long Linux would go on sending
+		b.wantQueuePairs(1)
 		f.run(1500 * time.Millisecond)
 		b.wantQueuePairs(0)
 		a.wantCount(stats.ConnectionsFailed, 0)

@@ -19,9 +19,10 @@ const (
 	// longestWait caps the time that a peer may ask for. Linux's MRA asks for 69 s.
 	longestWait = 75 * time.Second
 	// linger is how long an accepted queue pair outlives its connection: Linux
-	// sends DREQ before its last messages have left, and goes on sending after
-	// it has answered ours.
-	linger = time.Second
+	// sends DREQ before its last messages have left, and goes on sending for up
+	// to 4 s after it has answered ours.
+	linger          = time.Second
+	lingerAfterOurs = 5 * time.Second
 )
 
 type state uint8
@@ -216,6 +217,8 @@ func (m *machine) end(cause error, now time.Time) {
 	switch {
 	case !m.accepted || !m.proven:
 		m.enter(closed, time.Time{})
+	case m.state == dreqSent:
+		m.enter(lingering, now.Add(lingerAfterOurs))
 	case m.state != lingering:
 		m.enter(lingering, now.Add(linger))
 	}

@@ -20,9 +20,12 @@ const (
 	cmRetries       = 15
 
 	sendRetries = 7
-	// rnrRetries is the most that is not endless. Linux's sender takes its own
-	// count from our REP.
-	rnrRetries = 6
+	// finiteRNR is the most retries that are not endless. Linux's sender takes its
+	// count from our REP, and with no end a stopped daemon would block its queue.
+	finiteRNR = 6
+	// endlessRNR lets an adapter wait briefly each time. An ipoibd notices a stall
+	// by itself.
+	endlessRNR = 7
 	// ackDelay, 134 ms, is how long our adapter may hold an ACK back. It is what
 	// common hardware reports.
 	ackDelay = 15
@@ -33,6 +36,13 @@ const (
 const smallestMessage = 256
 
 func serviceID(listener wire.QPN) uint64 { return servicePrefix | uint64(listener) }
+
+func (c *Conn) rnrRetries() uint8 {
+	if c.route.via == Datagram { // only an ipoibd speaks it
+		return endlessRNR
+	}
+	return finiteRNR
+}
 
 // ackTimeout is the time code that covers a round trip and the receiver's delay.
 func ackTimeout(lifetime, delay uint8) uint8 {
@@ -61,7 +71,7 @@ func (m *Manager) newREQ(c *Conn) mad.REQ {
 		SenderTimeout:   responseTimeout,
 		CMRetries:       cmRetries,
 		Retries:         sendRetries,
-		RNRRetries:      rnrRetries,
+		RNRRetries:      c.rnrRetries(),
 		SenderLID:       mad.PermissiveLID,
 		ReceiverLID:     mad.PermissiveLID,
 		SenderGID:       m.port.GID,
@@ -89,7 +99,7 @@ func (m *Manager) newREP(c *Conn) mad.REP {
 		QPN:        c.qp.QPN(),
 		StartPSN:   c.startPSN,
 		AckDelay:   ackDelay,
-		RNRRetries: rnrRetries,
+		RNRRetries: c.rnrRetries(),
 		SRQ:        true,
 	}
 }

@@ -5,14 +5,11 @@ import (
 	"slices"
 	"time"
 
+	"ipoibd/internal/subnet"
 	"ipoibd/internal/when"
 )
 
-const (
-	atsRetry = 5 * time.Second
-	// atsSlots is how many service IDs follow the first within its last byte.
-	atsSlots = 0x100 - 0x53
-)
+const atsRetry = 5 * time.Second
 
 // atsState keeps the subnet administrator's service records in step with the
 // interface's addresses.
@@ -57,7 +54,7 @@ func (e *engine) publishATS(wanted []netip.Addr, now time.Time) {
 		}
 		if slot < 0 {
 			if slot = a.freeSlot(); slot < 0 {
-				e.log.Warn("too many addresses for service records; not publishing", "ip", ip, "limit", atsSlots)
+				e.log.Warn("too many addresses for service records; not publishing", "ip", ip, "limit", subnet.AddressSlots)
 				continue
 			}
 			a.slots[slot] = ip
@@ -73,7 +70,7 @@ func (e *engine) publishATS(wanted []netip.Addr, now time.Time) {
 }
 
 func (a *atsState) freeSlot() int {
-	if !slices.Contains(a.slots, netip.Addr{}) && len(a.slots) < atsSlots {
+	if !slices.Contains(a.slots, netip.Addr{}) && len(a.slots) < subnet.AddressSlots {
 		a.slots = append(a.slots, netip.Addr{})
 	}
 	return slices.Index(a.slots, netip.Addr{})
