@@ -3,6 +3,7 @@
 package lab
 
 import (
+	"context"
 	"encoding/json"
 	"flag"
 	"fmt"
@@ -44,7 +45,7 @@ func TestSpeed(t *testing.T) {
 		for _, mode := range bothModes {
 			figures = append(figures, race(t, mode, linux, ours)...)
 		}
-		figures = append(figures, timeResolving(t, ours.from, netip.MustParseAddr(ours.to.v4)))
+		figures = append(figures, compareResolving(t, ours.from, netip.MustParseAddr(ours.to.v4))...)
 		check(t, os.WriteFile(figuresFile, []byte(strings.Join(figures, "\n")), 0o644))
 	})
 	if !InGuest() {
@@ -116,25 +117,53 @@ func describeCosts(before, after map[string]uint64) string {
 		grown("system_calls")/packets, grown("library_calls")/packets, grown("completions")/packets)
 }
 
-// timeResolving asks as another Go program would, so both times include a round
-// trip to the daemon.
-func timeResolving(t *testing.T, m *machine, ip netip.Addr) string {
-	var table, administrator []time.Duration
+type resolver interface {
+	Resolve(context.Context, netip.Addr) (ipoib.Resolution, error)
+	ResolveSA(context.Context, netip.Addr) (ipoib.Resolution, error)
+}
+
+// compareResolving asks a daemon, and then an interface in this process, which
+// spares both ways the control socket.
+func compareResolving(t *testing.T, m *machine, ip netip.Addr) (figures []string) {
 	m.inside(t, func() error {
-		c, err := client.New(m.link)
-		for n := 0; n < lookUps && err == nil; n++ {
-			start := time.Now()
-			if _, err = c.Resolve(t.Context(), ip); err == nil {
-				between := time.Now()
-				_, err = c.ResolveSA(t.Context(), ip)
-				table, administrator = append(table, between.Sub(start)), append(administrator, time.Since(between))
-			}
+		daemon, err := client.New(m.link)
+		if err != nil {
+			return err
 		}
+		times, err := timeResolving(t.Context(), daemon, ip)
+		figures = append(figures, "resolving through package client: "+times)
 		return err
 	})
+
+	own := numbered(14)
+	own.addNamespace(t)
+	embedded, err := ipoib.Open(ipoib.Config{
+		Name: own.link, Device: "iblab1", Netns: own.netns, Addresses: []netip.Prefix{netip.MustParsePrefix(own.v4 + "/24")},
+	})
+	check(t, err)
+	defer embedded.Close()
+	check(t, embedded.WaitUp(t.Context()))
+	times, err := timeResolving(t.Context(), embedded, ip)
+	check(t, err)
+	return append(figures, "resolving through package ipoib: "+times)
+}
+
+func timeResolving(ctx context.Context, r resolver, ip netip.Addr) (string, error) {
+	var table, administrator []time.Duration
+	for range lookUps {
+		start := time.Now()
+		if _, err := r.Resolve(ctx, ip); err != nil {
+			return "", err
+		}
+		between := time.Now()
+		if _, err := r.ResolveSA(ctx, ip); err != nil {
+			return "", err
+		}
+		table, administrator = append(table, between.Sub(start)), append(administrator, time.Since(between))
+	}
 	quick, slow := median(table), median(administrator)
-	return fmt.Sprintf("resolving, median of %d through package client: table %v, subnet administrator %v; ratio %.1f",
-		lookUps, quick.Round(time.Microsecond), slow.Round(time.Microsecond), float64(slow)/float64(quick))
+	return fmt.Sprintf("table %v, subnet administrator %v; ratio %.1f (medians of %d)",
+		quick.Round(time.Microsecond), slow.Round(time.Microsecond), float64(slow)/float64(quick), lookUps), nil
 }
 
 func median[T float64 | time.Duration](values []T) T {
