@@ -118,7 +118,7 @@ func (s trio) holdings(t *testing.T) holdings {
 		h["goroutines"] += status.Goroutines
 		h["peers"] += len(status.Peers)
 		for _, g := range status.Groups {
-			if g.State == "joined" {
+			if g.State == "joined" || g.State == "joining" {
 				h["groups"]++
 			}
 		}
