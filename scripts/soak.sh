@@ -26,8 +26,9 @@ fi
 readonly hosts=(a b c d) lasting=(a b c) modes=(datagram connected)
 readonly -A number=([a]=1 [b]=2 [c]=3 [d]=4)
 readonly group=239.1.2.3 least_cycles=3
-# Go's collector lets a small heap swing by this many KiB.
-readonly memory_slack=4096
+# Memory may swing by this many KiB. For the first cycles it also climbs, as code
+# and buffers are first used, so a run that ends among them is allowed more.
+readonly settled_slack=4096 climbing_slack=16384 settled_cycles=15
 declare -A pid
 
 # The hosts
@@ -58,8 +59,10 @@ save() {
 
 status() { on "$1" ipoibd status --json | jq -e "$2"; }
 
+# By default Go lets garbage pile up, for minutes, to twice what the last partition
+# queued. That would hide a leak, or pass for one, so the collector works harder here.
 start() {
-	ip netns exec "$1" ipoibd up ib0 --foreground --config "$scratch/$1.conf" --underlay eth0 \
+	GOGC=10 ip netns exec "$1" ipoibd up ib0 --foreground --config "$scratch/$1.conf" --underlay eth0 \
 		--address "10.0.0.${number[$1]}/24" --address "fd00::${number[$1]}/64" >>"$scratch/$1.log" 2>&1 &
 	pid[$1]=$!
 	wait_until "$1 is up" status "$1" .up
@@ -225,7 +228,7 @@ sample() {
 
 # A figure has grown if all of its last third of samples lie above all of its first.
 judge() {
-	awk -v host="$1" -v slack=$memory_slack '
+	awk -v host="$1" -v slack=$((cycles < settled_cycles ? climbing_slack : settled_slack)) '
 		{ for (c = 3; c <= 6; c++) value[NR, c] = $c }
 		END {
 			split("- - KiB_resident descriptors goroutines queue_pairs", names)
@@ -272,4 +275,8 @@ for host in "${lasting[@]}"; do
 	wait "${pid[$host]}" || die "the daemon of $host ended badly"
 done
 ((${#grown[@]} == 0)) || die "FAILED: something grew on ${grown[*]}"
-say "Memory, descriptors, goroutines and queue pairs stayed flat."
+if ((cycles < settled_cycles)); then
+	say "Descriptors, goroutines and queue pairs stayed flat. It takes $settled_cycles cycles to show a small leak of memory."
+else
+	say "Memory, descriptors, goroutines and queue pairs stayed flat."
+fi
