@@ -42,10 +42,12 @@ func TestSpeed(t *testing.T) {
 			c.to.background(t, "iperf3 --server --forceflush").await(t, "listening")
 		}
 		figures := []string{fmt.Sprintf("Emulated InfiniBand adapters; one TCP stream; medians of %d interleaved rounds of %d s", speedRounds, speedSeconds)}
+		figures = append(figures, "idle daemon: "+ours.from.memory(t))
 		for _, mode := range bothModes {
 			figures = append(figures, race(t, mode, linux, ours)...)
 		}
 		figures = append(figures, compareResolving(t, ours.from, netip.MustParseAddr(ours.to.v4))...)
+		figures = append(figures, "daemon after these runs: "+ours.from.memory(t))
 		check(t, os.WriteFile(figuresFile, []byte(strings.Join(figures, "\n")), 0o644))
 	})
 	if !InGuest() {
@@ -53,6 +55,12 @@ func TestSpeed(t *testing.T) {
 			t.Log(line)
 		}
 	}
+}
+
+// memory tells the pinned queues apart, which are resident whether used or not.
+func (m *machine) memory(t *testing.T) string {
+	return Shell(t, `awk '/^VmPin/ { pinned = $2 } /^VmRSS/ { printf "%%.1f MiB resident, %%.1f of them pinned", $2 / 1024, pinned / 1024 }' /proc/%d/status`,
+		m.status(t).PID)
 }
 
 type contender struct{ from, to *machine }
