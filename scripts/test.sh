@@ -124,7 +124,7 @@ declare -A needs=(
 	[lint]="shellcheck"
 	[unit]="cc rdma-headers tshark scapy"
 	[netns]="cc ip ss ping iperf3 nft ethtool tshark scapy curl"
-	[lab]="" # It installs its own.
+	[lab]="tshark" # It installs the rest itself.
 )
 
 stages=("${@:-${all_stages[@]}}")
