@@ -19,8 +19,8 @@ Parts (default: all):
   lab         against Linux's IPoIB on emulated adapters; address resolution
 
 Options:
-  --rounds N        rounds of each measurement (default 3)
-  --seconds N       length of one measurement (default 2)
+  --rounds N        rounds of each measurement (default 5)
+  --seconds N       length of one measurement (default 1)
   --mtu N           one underlay MTU instead of 9000 and 1500
   --set KEY=VALUE   a tunable for both daemons
   --extra FILE      a script to source, whose function extra_links brings up
@@ -28,7 +28,7 @@ Options:
 END
 }
 
-arguments=("$@") parts=() tunables=() mtus=(9000 1500) rounds=3 seconds=2 extra=
+arguments=("$@") parts=() tunables=() mtus=(9000 1500) rounds=5 seconds=1 extra=
 while (($#)); do
 	case $1 in
 	--rounds | --seconds | --mtu) [[ ${2:-} =~ ^[1-9][0-9]*$ ]] || die "$1 needs a positive number" ;;&
@@ -213,12 +213,16 @@ keep_switching() {
 	done
 }
 
+switches() { on a ipoibd status --json | jq .counters.mode_switches; }
+
 switch_round() {
-	local link switcher
+	local link switcher before
 	for link in datagram connected; do use $link && record "One TCP stream, Gbit/s" $link tcp; done
 	keep_switching &
 	switcher=$!
+	before=$(switches)
 	record "One TCP stream, Gbit/s" switching tcp
+	record "Switches during that stream" switching say $(($(switches) - before))
 	kill $switcher
 	wait $switcher || true
 
@@ -261,6 +265,8 @@ part_neighbours() {
 
 run_nanoseconds() { cat /proc/"$1"/task/*/schedstat | awk '{ sum += $1 } END { printf "%.0f", sum }'; }
 
+resident() { awk '/^VmRSS/ { printf "%.1f", $2 / 1024 }' "/proc/$(on a ipoibd status --json | jq .pid)/status"; }
+
 # This comes last, so that the memory is that of a daemon which has worked.
 part_idle() {
 	local pid before span=20
@@ -268,14 +274,15 @@ part_idle() {
 	pid=$(on a ipoibd status --json | jq .pid)
 	before=$(run_nanoseconds "$pid")
 	sleep $span
-	printf '\n== Idle for %s s, underlay MTU %s: %s %% of a core, %s MiB resident\n' $span "$mtu" \
+	printf '\n== Idle for %s s, underlay MTU %s: %s %% of a core, %s MiB resident (%s at its start)\n' $span "$mtu" \
 		"$(jq -n "($(run_nanoseconds "$pid") - $before) / $span / 1e3 | round / 1e4")" \
-		"$(awk '/^VmRSS/ { printf "%.1f", $2 / 1024 }' "/proc/$pid/status")"
+		"$(resident)" "$resident_at_start"
 }
 
 say "$(nproc) cores of $(sed -n 's/^model name.*: //p' /proc/cpuinfo | head -n 1), Linux $(uname -r)"
 for mtu in "${mtus[@]}"; do
 	start_links
+	resident_at_start=$(resident)
 	for part in links software switch neighbours idle; do
 		if wanted $part; then "part_$part"; fi
 	done
