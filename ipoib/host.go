@@ -18,7 +18,6 @@ import (
 type hostState struct {
 	up        bool
 	mtu       int // as we last set or saw it
-	segments  int // the limit on segmentation offload that we set
 	addresses []neigh.Own
 	groups    []netip.Addr
 	// groupsInDoubt says that the host has sent a membership report.

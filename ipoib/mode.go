@@ -107,24 +107,4 @@ func (e *engine) applyMTU() {
 		}
 	}
 	e.peers.InterfaceMTU = e.host.mtu
-	if segments := e.segmentLimit(); segments != e.host.segments {
-		e.host.segments = segments
-		e.hostFailed(e.kernel.SetSegmentLimit(segments))
-	}
-}
-
-// segmentLimit sizes the host's TCP super-packets so that each fills one of the
-// embedded adapter's UDP trains, rather than one and a bit.
-func (e *engine) segmentLimit() int {
-	const (
-		train       = 65507
-		roceHeaders = 28
-		tcpHeaders  = 72
-	)
-	if !e.link.port.Embedded {
-		return 0
-	}
-	datagram := e.datagramMTU()
-	payload := train / (datagram + roceHeaders) * (datagram - tcpHeaders)
-	return max(payload/(e.mtuLimit(false)-tcpHeaders), 1)
 }

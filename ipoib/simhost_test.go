@@ -191,7 +191,6 @@ func (h *simHost) Addresses() ([]host.Address, error) { return h.addresses, nil 
 func (h *simHost) Groups() ([]netip.Addr, error)      { return nil, nil }
 func (h *simHost) Prepare(mtu int) error              { return h.SetMTU(mtu) }
 func (h *simHost) RemoveAddress(netip.Prefix) error   { return nil }
-func (h *simHost) SetSegmentLimit(int) error          { return nil }
 func (h *simHost) SetCarrier(bool) error              { return nil }
 func (h *simHost) Expire()                            {}
 func (h *simHost) Flush()                             {}

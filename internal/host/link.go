@@ -20,7 +20,6 @@ const (
 	requestTimeout  = 2 * time.Second
 	dumpAttempts    = 8
 	addrGenModeNone = 1 // IN6_ADDR_GEN_MODE_NONE
-	maxGSOSegments  = 65535
 )
 
 // ErrGone means that the link was deleted or moved to another namespace.
@@ -139,15 +138,6 @@ func (l *Link) stopAutomaticLinkLocal() error {
 // SetMTU sets the link's MTU.
 func (l *Link) SetMTU(mtu int) error {
 	return failure(fmt.Sprint("setting the MTU to ", mtu), l.kernel.LinkSetMTU(l.device, mtu))
-}
-
-// SetSegmentLimit bounds how many segments the host puts in one super-packet.
-// A value below 1 lifts the bound.
-func (l *Link) SetSegmentLimit(segments int) error {
-	if segments < 1 || segments > maxGSOSegments {
-		segments = maxGSOSegments
-	}
-	return failure("setting the segment limit", l.kernel.LinkSetGSOMaxSegs(l.device, segments))
 }
 
 // failure says what was being done when err, if any, came from the kernel.

@@ -113,20 +113,18 @@ func TestPrepareWithNetAdminAlone(t *testing.T) {
 	must(t, unix.Capset(&header, &few[0]))
 
 	l, _ := preparedLink(t, "ib0")
-	must(t, l.SetSegmentLimit(31))
 	if got, err := l.State(); err != nil || got != (State{Name: "ib0", Up: true, MTU: 2044}) {
 		t.Errorf("state %+v, %v", got, err)
 	}
 	link, err := netlink.LinkByName("ib0")
 	must(t, err)
-	if a := link.Attrs(); a.TxQLen != queueLen || a.GSOMaxSegs != 31 {
-		t.Errorf("queue length %d, segment limit %d", a.TxQLen, a.GSOMaxSegs)
+	if a := link.Attrs(); a.TxQLen != queueLen {
+		t.Errorf("queue length %d", a.TxQLen)
 	}
 	if qdiscs, err := netlink.QdiscList(link); err != nil || len(qdiscs) != 1 || qdiscs[0].Type() != "noqueue" {
 		t.Errorf("qdiscs %v, %v", qdiscs, err)
 	}
 	wantAddresses(t, l)
-	must(t, l.SetSegmentLimit(0))
 
 	few[0].Effective = 0
 	must(t, unix.Capset(&header, &few[0]))
