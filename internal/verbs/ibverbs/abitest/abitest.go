@@ -8,6 +8,7 @@ import (
 	"go/parser"
 	"go/token"
 	"go/types"
+	"os"
 	"os/exec"
 	"runtime"
 	"strings"
@@ -23,7 +24,7 @@ func Check(t *testing.T, headers ...string) {
 	for _, header := range append(headers, "stddef.h") {
 		fmt.Fprintf(&includes, "#include <%s>\n", header)
 	}
-	if output, err := compile(includes.String()); err != nil {
+	if output, err := compile("-E", includes.String()); err != nil {
 		nstest.Unavailable(t, "this needs gcc, libibverbs-dev and librdmacm-dev: %v\n%s", err, output)
 	}
 	m := load(t)
@@ -38,14 +39,14 @@ func Check(t *testing.T, headers ...string) {
 	if len(m.assertions) == 0 {
 		t.Fatal("abi.go mirrors nothing")
 	}
-	if output, err := compile(includes.String() + strings.Join(m.assertions, "\n")); err != nil {
+	if output, err := compile("-fsyntax-only", includes.String()+strings.Join(m.assertions, "\n")); err != nil {
 		t.Fatalf("abi.go differs from the headers:\n%s", output)
 	}
 	t.Logf("%d sizes, offsets and values agree", len(m.assertions))
 }
 
-func compile(source string) ([]byte, error) {
-	gcc := exec.Command("gcc", "-fsyntax-only", "-fno-diagnostics-show-caret", "-xc", "-")
+func compile(stage, source string) ([]byte, error) {
+	gcc := exec.Command("gcc", stage, "-o", os.DevNull, "-Itestdata", "-fno-diagnostics-show-caret", "-xc", "-")
 	gcc.Stdin = strings.NewReader(source)
 	return gcc.CombinedOutput()
 }

@@ -7,5 +7,5 @@ import (
 )
 
 func TestMirrorsMatchTheHeaders(t *testing.T) {
-	abitest.Check(t, "rdma/rdma_user_cm.h", "rdma/rdma_cma.h", "infiniband/ib.h")
+	abitest.Check(t, "both.h", "infiniband/ib.h")
 }
