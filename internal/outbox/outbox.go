@@ -36,12 +36,13 @@ type Outbox struct {
 
 	stats  *stats.Set
 	cutter packet.Cutter
-	room   int
+	// What is left of the budget, and of the low queues' half of it.
+	room, lowRoom int
 }
 
 // New returns an outbox whose fragment identifiers start at seed.
 func New(counters *stats.Set, seed uint32) *Outbox {
-	o := &Outbox{stats: counters, room: Budget}
+	o := &Outbox{stats: counters, room: Budget, lowRoom: Budget / 2}
 	o.cutter.Seed(seed)
 	return o
 }

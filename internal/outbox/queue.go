@@ -13,7 +13,7 @@ import (
 type Queue struct {
 	box         *Outbox
 	limit       *int
-	spared      int // the part of the budget that it may not touch
+	low         bool
 	full        stats.Drop
 	first, last *item
 	bytes       int
@@ -28,7 +28,7 @@ func (o *Outbox) NewQueue(limit *int, full stats.Drop) Queue {
 // NewLowQueue is NewQueue for destinations that may not exist. Together they
 // leave half the budget to the others, whatever a sweep of addresses sends.
 func (o *Outbox) NewLowQueue(limit *int, full stats.Drop) Queue {
-	return Queue{box: o, limit: limit, spared: Budget / 2, full: full}
+	return Queue{box: o, limit: limit, low: true, full: full}
 }
 
 // Empty reports whether nothing waits.
@@ -66,7 +66,7 @@ func (q *Queue) Discard(reason stats.Drop) {
 // outgrow what is left for all, so stalled peers never crowd out a live one.
 func (q *Queue) admit(head, body []byte) *item {
 	class := sizeClass(len(head) + len(body))
-	if after := q.bytes + smallestItem<<class; after > *q.limit || after > q.box.room-q.spared {
+	if after := q.bytes + smallestItem<<class; after > *q.limit || after > q.box.room || q.low && after > q.box.lowRoom {
 		q.box.stats.Drop(q.full)
 		return nil
 	}
@@ -88,8 +88,15 @@ func (q *Queue) insertAfter(before, it *item) {
 	if it.next == nil {
 		q.last = it
 	}
-	q.bytes += cap(it.Data)
-	q.box.room -= cap(it.Data)
+	q.charge(cap(it.Data))
+}
+
+func (q *Queue) charge(bytes int) {
+	q.bytes += bytes
+	q.box.room -= bytes
+	if q.low {
+		q.box.lowRoom -= bytes
+	}
 }
 
 func (q *Queue) pop() *item {
@@ -97,8 +104,7 @@ func (q *Queue) pop() *item {
 	if q.first = it.next; q.first == nil {
 		q.last = nil
 	}
-	q.bytes -= cap(it.Data)
-	q.box.room += cap(it.Data)
+	q.charge(-cap(it.Data))
 	return it
 }
 
