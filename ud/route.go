@@ -81,6 +81,9 @@ func (r *Route) Lane() *outbox.Lane {
 	return &r.lane
 }
 
+// Asking reports whether a request for the path is under way.
+func (r *Route) Asking() bool { return r.asking }
+
 // Path is valid while Lane is not nil.
 func (r *Route) Path() verbs.Path { return r.path }
 

@@ -35,7 +35,7 @@ type peer struct {
 	fence fence
 	// deadline ends the fence, or is the connection's next check for a stall.
 	deadline  time.Time
-	completed int // how many of its packets had, at the last check
+	completed int // packets that it had completed at the last check
 
 	err      error // why the last connection failed
 	failures int

@@ -117,13 +117,12 @@ func (t *Table) find(station wire.Station, now time.Time) *peer {
 	return p
 }
 
-// evict forgets an old peer that nothing waits for, such as one that has
-// restarted. Losing a live one costs only a new request for its path.
+// evict forgets an idle peer that nothing waits for, such as one that has restarted.
 func (t *Table) evict(now time.Time) bool {
-	const candidates = 64
+	const candidates, idle = 64, time.Second
 	for range min(candidates, t.order.Len()) {
 		p := t.order.Front().Value.(*peer)
-		if p.conn == nil && p.queue.Empty() && p.lastUse.Before(now) {
+		if p.conn == nil && p.queue.Empty() && !p.route.Asking() && now.Sub(p.lastUse) >= idle {
 			p.remove(now)
 			return true
 		}
@@ -148,10 +147,11 @@ func (t *Table) Heard(station wire.Station, from verbs.Source, now time.Time) {
 	}
 }
 
-// Greeted ends the back-off from a peer whose link has just come up.
+// Greeted tries a failed connection again at once: a hello may mean that the
+// peer's link has come back.
 func (t *Table) Greeted(id wire.ID, now time.Time) {
 	if p := t.peers[id]; p != nil && p.err != nil && !isLasting(p.err) {
-		p.forgetFailures()
+		p.retryAt = time.Time{}
 		p.advance(now)
 	}
 }
