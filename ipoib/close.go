@@ -33,7 +33,6 @@ func (e *engine) shutDown(now time.Time) {
 	}
 	e.closing = closeState{draining, now.Add(drainTime)}
 	e.switching = switchState{number: e.switching.number + 1, raised: e.switching.raised}
-	e.setConnectionPolicy()
 	e.peers.SetConnected(false, now)
 }
 
@@ -51,7 +50,6 @@ func (e *engine) advanceClose(now time.Time) {
 	}
 	if c.phase == draining && (e.peers.Settled() && !e.peers.Busy() || when.Due(c.deadline, now)) {
 		*c = closeState{leaving, now.Add(farewellTime)}
-		e.link.recheckAt = time.Time{}
 		e.publishATS(nil, now)
 		e.datagrams.Stop(true, now)
 		e.followLink(now)

@@ -36,16 +36,16 @@ type linkState struct {
 
 // checkPort reads the port, and starts, refreshes or stops the link to suit.
 func (e *engine) checkPort(now time.Time) error {
-	if e.closing.phase >= leaving {
+	l := &e.link
+	if l.recheckAt = (time.Time{}); e.closing.phase >= leaving {
 		return nil
 	}
-	l := &e.link
 	info, err := e.port.Info()
 	if err != nil {
 		return err
 	}
 	before, pkeyBefore := l.port, l.pkey
-	l.port, l.recheckAt = info, time.Time{}
+	l.port = info
 	var member bool
 	l.pkey, member = choosePKey(info.PKeys, l.wantedPKey)
 	l.portWait = portWait(&info, l.pkey, member)
@@ -167,7 +167,6 @@ func (e *engine) linkUp(now time.Time) {
 	l := &e.link
 	e.log.Info("link is up", "address", l.self.Address, "mtu", e.host.mtu, "mode", e.settings.Mode)
 	l.up = true
-	e.setConnectionPolicy()
 	e.connections.RepeatFarewells(now)
 	e.addLinkLocal()
 	e.followHost(host.ChangedAddresses|host.ChangedGroups, now)
@@ -179,7 +178,6 @@ func (e *engine) linkDown(now time.Time) {
 	if e.closing.phase == running {
 		e.log.Warn("link is down", "waiting", e.waiting())
 	}
-	e.setConnectionPolicy()
 	e.neighbours.Clear(now)
 	e.peers.Clear(now)
 	e.connections.DropAccepted(now)

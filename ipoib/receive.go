@@ -20,13 +20,10 @@ func (e *engine) receive(ready uint, now time.Time) bool {
 	e.tun.Flush()
 	for _, m := range batch.MADs {
 		e.observeMAD(received, m.Data, m.Source.GID, m.Source.LID)
-		switch {
-		case mad.Class(m.Data) != mad.ClassCM:
+		if mad.Class(m.Data) == mad.ClassCM {
+			e.deliverCM(m.Data, m.Source, cm.QP1, now)
+		} else {
 			e.subnet.Handle(m, now)
-		case e.link.up:
-			e.connections.HandleMAD(m.Data, m.Source, cm.QP1, now)
-		default: // a refusal would make the peer settle on UD, and pin its path MTU
-			e.stats.Drop(stats.DropLinkDown)
 		}
 	}
 	for _, event := range batch.Events {
@@ -60,6 +57,16 @@ func (e *engine) deliver(p *verbs.Packet, now time.Time) {
 	}
 	if !ok {
 		e.stats.Drop(stats.DropMalformed)
+	}
+}
+
+// deliverCM is deaf while the link is down or closing. A refusal would make the
+// peer settle on UD, and pin its path MTU.
+func (e *engine) deliverCM(data []byte, from verbs.Source, via cm.Carrier, now time.Time) {
+	if e.link.up && e.closing.phase == running {
+		e.connections.HandleMAD(data, from, via, now)
+	} else {
+		e.stats.Drop(stats.DropLinkDown)
 	}
 }
 
@@ -115,7 +122,7 @@ func (e *engine) deliverNote(p *verbs.Packet, payload []byte, now time.Time) boo
 		e.peers.HandleFence(note, now)
 	case wire.NoteMAD:
 		e.observeMAD(received, note.Body, note.Sender.GID, p.Source.LID)
-		e.connections.HandleMAD(note.Body, p.Source, cm.Datagram, now)
+		e.deliverCM(note.Body, p.Source, cm.Datagram, now)
 	default:
 		e.stats.Drop(stats.DropUnknownType)
 	}

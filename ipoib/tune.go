@@ -39,7 +39,7 @@ func (e *engine) tune(s Settings, now time.Time) error {
 	e.neighbours.Policy = neigh.Policy{
 		MaxEntries: s.MaxNeighbours, ReachableTime: s.ReachableTime, RetransTime: s.RetransmitTime, KeepTime: s.StaleTime,
 	}
-	e.setConnectionPolicy()
+	e.connections.SetPolicy(cm.Policy{Accept: s.AcceptConnections, MaxConnections: s.MaxConnections, IdleTimeout: s.IdleTimeout})
 	if e.link.up && (e.updateSelf() || !slices.Equal(s.Peers, before.Peers)) {
 		e.announce(now)
 	}
@@ -57,12 +57,4 @@ func (e *engine) tune(s Settings, now time.Time) error {
 		e.peers.Reconsider(now)
 	}
 	return nil
-}
-
-func (e *engine) setConnectionPolicy() {
-	e.connections.SetPolicy(cm.Policy{
-		Accept:         e.settings.AcceptConnections && e.link.up && e.closing.phase == running,
-		MaxConnections: e.settings.MaxConnections,
-		IdleTimeout:    e.settings.IdleTimeout,
-	})
 }
