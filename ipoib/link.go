@@ -28,7 +28,7 @@ type linkState struct {
 	up      bool // and the host has the device up
 	self    wire.Station
 
-	lastHello time.Time
+	lastHello, helloAt time.Time
 	// sibling says that another interface has been heard on our port.
 	sibling        bool
 	sharingChecked time.Time
@@ -160,6 +160,8 @@ func (e *engine) followLink(now time.Time) {
 		e.linkDown(now)
 	case up && changed:
 		e.announce(now)
+	case up && when.Due(l.helloAt, now):
+		e.sayHello(now)
 	}
 }
 
@@ -174,7 +176,7 @@ func (e *engine) linkUp(now time.Time) {
 }
 
 func (e *engine) linkDown(now time.Time) {
-	e.link.up = false
+	e.link.up, e.link.helloAt = false, time.Time{}
 	if e.closing.phase == running {
 		e.log.Warn("link is down", "waiting", e.waiting())
 	}

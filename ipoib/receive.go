@@ -144,15 +144,15 @@ func (e *engine) hear(station wire.Station, from verbs.Source, now time.Time) bo
 	case !station.IsIpoibd():
 	case e.datagrams.NoteMTU(station.GID, station.MTU):
 		e.sayHello(now) // any other small port will answer
-	case station.MTU > e.link.self.MTU && now.Sub(e.link.lastHello) >= helloPause:
+	case station.MTU > e.link.self.MTU:
 		// Until it hears of us, its group packets may be too large to get here.
-		e.sayHello(now)
+		e.link.helloAt = e.link.lastHello.Add(helloPause)
 	}
 	return true
 }
 
 func (e *engine) sayHello(now time.Time) {
-	e.link.lastHello = now
+	e.link.lastHello, e.link.helloAt = now, time.Time{}
 	e.datagrams.MulticastControl(wire.Broadcast, e.note(wire.NoteHello, nil), now)
 }
 
