@@ -14,7 +14,7 @@ import (
 const (
 	// sendOnlyIdle is how long a group that we only send to is kept unused.
 	sendOnlyIdle = time.Minute
-	// sharedRejoin bounds how long a leave by the kernel's interface on the same
+	// sharedRejoin bounds how long a leave by another interface on the same
 	// port can cut us off.
 	sharedRejoin = 10 * time.Second
 	// echoRejoin follows a fabric event, which makes that interface leave its

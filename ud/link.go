@@ -38,7 +38,7 @@ type Link struct {
 
 	cfg  Config
 	pkey wire.PKey
-	// shared says that the kernel's interface uses the same port. The subnet
+	// shared says that another interface uses the same port. The subnet
 	// administrator cannot tell its leaves from ours, so we join again and again.
 	shared bool
 
@@ -60,8 +60,8 @@ func New(c Config) *Link { return &Link{cfg: c, groups: map[wire.GID]*group{}} }
 // Join joins the partition's broadcast group, and then every other group that
 // the link is in. Call it to start, and whenever the fabric may have forgotten
 // us; traffic flows meanwhile.
-func (l *Link) Join(pkey wire.PKey, sharedWithKernel bool, now time.Time) {
-	l.pkey, l.shared = pkey, sharedWithKernel
+func (l *Link) Join(pkey wire.PKey, shared bool, now time.Time) {
+	l.pkey, l.shared = pkey, shared
 	if l.broadcast == nil {
 		l.broadcast = l.newGroup(wire.BroadcastMGID(pkey))
 		l.broadcast.member = true

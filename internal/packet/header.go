@@ -31,7 +31,6 @@ const (
 	tcpAck        = 8
 	tcpDataOffset = 12
 	tcpFlags      = 13
-	tcpWindow     = 14
 	tcpChecksum   = 16
 	tcpUrgent     = 18
 
