@@ -84,7 +84,7 @@ func (m *Merger) Add(ip []byte) (full bool) {
 			return full
 		}
 		*latest = uint16(m.nRuns)
-	case l.fragment:
+	case l.fragment || l.protocol == ProtoTCP || l.protocol == ProtoUDP:
 		m.sealed = m.nRuns // it could belong to any flow
 	}
 	m.runs[m.nRuns] = run{
