@@ -56,6 +56,7 @@ func star(w *world, peers int) (hubTime time.Duration, heap int) {
 func heapInUse() int {
 	var m runtime.MemStats
 	runtime.GC()
+	runtime.GC() // sync.Pool lets go only at the second
 	runtime.ReadMemStats(&m)
 	return int(m.HeapAlloc)
 }

@@ -96,7 +96,7 @@ var lossRounds = flag.Int("loss-rounds", 0, "compare the modes' throughput at 1%
 //	go test ./test/netns -v -run ThroughputUnderLoss -loss-rounds 5
 func TestThroughputUnderLoss(t *testing.T) {
 	if *lossRounds == 0 {
-		t.Skip("this is a measurement: give -loss-rounds")
+		return // a measurement, which nobody asked for
 	}
 	const turn = time.Second
 	median := func(values []float64) float64 { return slices.Sorted(slices.Values(values))[len(values)/2] }

@@ -90,13 +90,9 @@ func testWrongKeysAndQueuePair(p *pair) {
 	p.send(stray, Message(1, 64))
 	p.complete(stray)
 	p.sendAs(p.PKey, p.QKey^1)
-}
-
-func testPartitions(p *pair) {
-	if p.OtherPKey == 0 {
-		p.t.Skip("the link has one partition")
+	if p.OtherPKey != 0 {
+		p.sendAs(p.OtherPKey, p.QKey)
 	}
-	p.sendAs(p.OtherPKey, p.QKey)
 }
 
 // sendAs checks that a datagram with these keys does not reach B.

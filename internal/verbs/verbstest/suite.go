@@ -43,7 +43,6 @@ func Run(t *testing.T, setUp func(*testing.T) Setup) {
 		{"ControlKeepsOrder", testControlKeepsOrder},
 		{"ClosedAddressStillSends", testClosedAddressStillSends},
 		{"WrongKeysAndQueuePair", testWrongKeysAndQueuePair},
-		{"Partitions", testPartitions},
 		{"BindAgain", testBindAgain},
 		{"Multicast", testMulticast},
 		{"Agents", testAgents},
