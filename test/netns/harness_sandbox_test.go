@@ -169,6 +169,9 @@ func furnishSandbox() error {
 	if err := syscall.Mount(os.DevNull, "/dev/log", "", syscall.MS_BIND, ""); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return fmt.Errorf("cannot cover /dev/log: %w", err)
 	}
+	if err := furnishTUN(); err != nil {
+		return fmt.Errorf("cannot cover /dev/net/tun: %w", err)
+	}
 	// This also sets /run/netns up, before tests can race to do so.
 	for _, probe := range []string{"netns add probe", "-n probe tuntap add probe mode tun", "netns delete probe"} {
 		if output, err := exec.Command("ip", strings.Fields(probe)...).CombinedOutput(); err != nil {
@@ -176,6 +179,22 @@ func furnishSandbox() error {
 		}
 	}
 	return nil
+}
+
+// furnishTUN gives the sandbox a /dev/net/tun of its own, with the mode that udev
+// would give it. Machines without udev keep theirs to root.
+func furnishTUN() error {
+	const machines, own = "/dev/net/tun", "/run/tun"
+	var file syscall.Stat_t
+	if err := syscall.Stat(machines, &file); err != nil {
+		return err
+	}
+	if err := syscall.Mknod(own, syscall.S_IFCHR, int(file.Rdev)); errors.Is(err, fs.ErrPermission) {
+		return nil // in a user namespace, which has no second user to care
+	} else if err != nil {
+		return err
+	}
+	return errors.Join(os.Chmod(own, 0o666), syscall.Mount(own, machines, "", syscall.MS_BIND, ""))
 }
 
 // superviseTests reaps the daemons that detach, as init does, until the tests end.

@@ -70,9 +70,6 @@ func TestDaemonRunsWithNetAdminAlone(t *testing.T) {
 	t.Parallel()
 	a, b := twoHosts(t, jumbo)
 	binary := a.publish()
-	if a.try(asUser(ownerUID), "test -w /dev/net/tun").exitStatus() != 0 {
-		nstest.Unavailable(t, "this machine keeps /dev/net/tun to root")
-	}
 	b.up("--mode connected")
 	d := a.spawn(asUser(ownerUID), netAdminAlone, binary, "up ib0 --foreground", a.usualOptions())
 	eventually(t, func() error {
