@@ -55,6 +55,8 @@ need() {
 		fi
 	done
 	((${#missing[@]})) || return 0
+	mapfile -t missing < <(printf '%s\n' "${missing[@]}" | sort -u)
+	mapfile -t packages < <(printf '%s\n' "${packages[@]}" | sort -u)
 	have apt-get || die "missing: ${missing[*]}; install them (Debian's packages are ${packages[*]})"
 	can_be_root || die "missing: ${missing[*]}; as root, run: apt-get install ${packages[*]}"
 	say "Installing ${packages[*]}"
