@@ -91,7 +91,6 @@ func testDescribe(t *testing.T) {
 		fmt.Sprint("Port GUID: ", p.GUID),
 		fmt.Sprint("Base lid: ", p.LID),
 		fmt.Sprint("SM lid: ", p.SMLID),
-		fmt.Sprint("Physical state: ", p.PhysName),
 		fmt.Sprint("Rate: ", float64(p.RateMbps)/1000),
 		fmt.Sprintf("Capability mask: 0x%08x", p.CapabilityMask),
 	} {
@@ -99,7 +98,7 @@ func testDescribe(t *testing.T) {
 			t.Errorf("ibstat does not say %q:\n%s", line, ibstat)
 		}
 	}
-	if p.MTU != 4096 || p.State != verbs.PortActive || !slices.Equal(p.Netdevs, []string{"ib1"}) {
+	if p.MTU != 4096 || p.State != verbs.PortActive || p.Phys != verbs.PhysLinkUp || !slices.Equal(p.Netdevs, []string{"ib1"}) {
 		t.Errorf("the port is %+v", p)
 	}
 }

@@ -32,8 +32,6 @@ type PortReport struct {
 	LinkLayer verbs.LinkLayer
 	State     verbs.PortState
 	Phys      verbs.PhysState
-	StateName string // as the kernel spells it: "ACTIVE"
-	PhysName  string // "LinkUp"
 	RateMbps  int
 	Width     string // "4X"
 	Speed     string // "EDR"
@@ -125,6 +123,8 @@ func readPort(device string, number int) PortReport {
 	p := PortReport{
 		Number:         number,
 		LinkLayer:      verbs.InfiniBand,
+		State:          verbs.PortState(dir.number("state")),
+		Phys:           verbs.PhysState(dir.number("phys_state")),
 		LID:            wire.LID(dir.number("lid")),
 		SMLID:          wire.LID(dir.number("sm_lid")),
 		LMC:            uint8(dir.number("lid_mask_count")),
@@ -132,10 +132,6 @@ func readPort(device string, number int) PortReport {
 		CapabilityMask: uint32(dir.number("cap_mask")),
 		GUID:           portGUID(dir),
 	}
-	var state, phys uint64
-	state, p.StateName = dir.labelled("state")
-	phys, p.PhysName = dir.labelled("phys_state")
-	p.State, p.Phys = verbs.PortState(state), verbs.PhysState(phys)
 	p.RateMbps, p.Width, p.Speed = parseRate(dir.text("rate"))
 	if dir.text("link_layer") == "Ethernet" {
 		p.LinkLayer = verbs.Ethernet

@@ -73,7 +73,7 @@ func TestDescribe(t *testing.T) {
 	}
 	want := PortReport{
 		Number: 2, LinkLayer: verbs.InfiniBand, State: verbs.PortInit, Phys: verbs.PhysLinkUp,
-		StateName: "INIT", PhysName: "LinkUp", RateMbps: 56000, Width: "4X", Speed: "FDR",
+		RateMbps: 56000, Width: "4X", Speed: "FDR",
 		GUID: 0x0002c90300001002, LID: 31, CapabilityMask: 0x02514868,
 		GIDs: []GIDReport{{GID: gid("fe80::2:c903:0:1002")}}, PKeys: []wire.PKey{0x7fff, 0x8001}, Netdevs: []string{"ib1"},
 	}
