@@ -1,12 +1,14 @@
 package ipoib
 
 import (
+	"errors"
 	"net/netip"
 	"slices"
 	"testing"
 	"time"
 
 	"ipoibd/internal/host"
+	"ipoibd/internal/verbs"
 )
 
 func TestASwitchWaitsForASlowConnection(t *testing.T) {
@@ -109,6 +111,37 @@ func TestGroupPacketsFollowTheSmallestMTU(t *testing.T) {
 		got := []uint64{pieces(small, 2200), pieces(smaller, 1500), pieces(smaller, 9000), pieces(small, 9000)}
 		if !slices.Equal(got, []uint64{2, 4, 2, 1}) {
 			w.t.Errorf("4000 bytes left in %v pieces", got)
+		}
+	})
+}
+
+// failedAdapter reports its failure once, and then neither sends nor receives.
+type failedAdapter struct {
+	verbs.Endpoint
+	news []verbs.Event
+}
+
+func (f *failedAdapter) Poll(uint, time.Time) *verbs.Batch {
+	batch := &verbs.Batch{Events: f.news}
+	f.news = nil
+	return batch
+}
+
+func (*failedAdapter) Flush(time.Time)     {}
+func (*failedAdapter) Deadline() time.Time { return time.Time{} }
+
+func TestAFailedAdapterEndsTheInterfaceWithTheCause(t *testing.T) {
+	simulate(t, 1, func(w *world) {
+		a, b := w.pair(connected, connected)
+		cause := errors.New("the adapter was removed")
+		a.engine.endpoint = &failedAdapter{a.engine.endpoint, []verbs.Event{{Kind: verbs.EventFatal, Err: cause}}}
+		a.send(b, 60000, true) // It can never complete.
+		if !w.until(time.Second, func() bool { return !a.running }) {
+			w.t.Fatal("the interface is still there")
+		}
+		<-a.Done()
+		if _, err := a.Status(); err == nil || !errors.Is(a.Err(), cause) {
+			w.t.Errorf("it ended with %v, and Status then says %v", a.Err(), err)
 		}
 	})
 }

@@ -123,7 +123,7 @@ lab() {
 declare -A needs=(
 	[lint]="shellcheck"
 	[unit]="cc rdma-headers tshark scapy"
-	[netns]="cc ip ss ping iperf3 nft ethtool tshark scapy curl"
+	[netns]="cc ip ss tc ping iperf3 nft ethtool tshark scapy curl"
 	[lab]="tshark" # It installs the rest itself.
 )
 

@@ -2,6 +2,7 @@ package netns
 
 import (
 	"strings"
+	"syscall"
 	"testing"
 
 	"ipoibd/ipoib"
@@ -38,6 +39,22 @@ func TestDaemonFollowsLinkDownAndUp(t *testing.T) {
 		a.addAddress("ib0", a.ip6)
 		talkAgain(a, b, mode)
 	})
+}
+
+func TestLinkLocalReturnsAfterADownThatTheDaemonMissed(t *testing.T) {
+	t.Parallel()
+	a, b := twoHosts(t, jumbo)
+	d := upAll([]*host{a, b})[0]
+	before := a.linkLocal()
+
+	d.signal(syscall.SIGSTOP)
+	a.run("ip link set ib0 down")
+	a.run("ip link set ib0 up")
+	d.signal(syscall.SIGCONT)
+	if after := a.linkLocal(); after != before {
+		t.Errorf("the link-local address went from %v to %v", before, after)
+	}
+	eventually(t, b.reaches(before.WithZone("ib0")))
 }
 
 func TestDaemonFollowsAFlushOfAddresses(t *testing.T) {

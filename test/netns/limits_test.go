@@ -130,6 +130,26 @@ func TestWaitingPacketsAreBounded(t *testing.T) {
 		stopped.signal(syscall.SIGCONT)
 		eventually(t, a.reaches(b.ip4))
 	})
+	t.Run("for a group", func(t *testing.T) {
+		t.Parallel()
+		a, b := twoHosts(t, jumbo)
+		upAll([]*host{a, b})
+		a.routeGroups()
+		b.routeGroups()
+		group := freshPort(groups[0])
+		socket := b.listenUDP(group)
+		a.probe(group, socket)
+
+		// The underlay holds what it is given, so the daemon's socket fills.
+		a.run("tc qdisc add dev eth0 root tbf rate 1mbit burst 100kb limit 1000mb")
+		stop := a.blast(groups[0], size, 500)
+		a.awaitCount("group_queue_full")
+		stop()
+		a.run("tc qdisc delete dev eth0 root")
+		eventually(t, a.reaches(b.ip4))
+		group = freshPort(groups[0])
+		a.probe(group, b.listenUDP(group))
+	})
 	t.Run("for a neighbour's answer", func(t *testing.T) {
 		t.Parallel()
 		a, b := twoHosts(t, jumbo)
