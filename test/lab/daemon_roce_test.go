@@ -44,6 +44,7 @@ func TestDaemonOnRoCE(t *testing.T) {
 			}
 		}
 		comparePorts(t, "rxe0")
+		t.Run("ChangedGID", func(t *testing.T) { testChangedGID(t, ours, embedded[ipoib.Connected]) })
 		capture.stop()
 		Shell(t, "cp /dev/shm/%s .", wireFile)
 	}))
@@ -131,4 +132,29 @@ func testEchoes(t *testing.T, ours, remote *machine, out, back string) {
 	}
 	expectOnWire(t, conn.LocalAddr(), conn.RemoteAddr(), out, 0xffff)
 	expectOnWire(t, conn.RemoteAddr(), conn.LocalAddr(), back, 0xffff)
+}
+
+// testChangedGID renumbers the Ethernet under connections in both directions.
+func testChangedGID(t *testing.T, ours, remote *machine) {
+	guestRoot.ip(t, "address delete 192.0.2.2/24 dev eth0\naddress add 192.0.2.3/24 dev eth0")
+	eventually(t, "the new GID", func() bool {
+		status := ours.status(t)
+		return status.Up && status.Port.GID == "::ffff:192.0.2.3"
+	})
+	testEchoes(t, ours, remote, "RC", "RC")
+}
+
+// rxe goes with its Ethernet device, but only once its last user has let go.
+func TestDaemonEndsWithItsAdapter(t *testing.T) {
+	Guest{Options: "--fabric roce", Daemon: true}.Run(t, func(t *testing.T) {
+		daemon := guestRoot.background(t, "ipoibd up ib0 --foreground --device rxe1")
+		daemon.await(t, "link is up")
+		guestRoot.ip(t, "link delete roce1")
+		daemon.await(t, "rxe1:1")
+		if daemon.command.Wait() == nil {
+			t.Error("the daemon ended with status 0")
+		}
+		wantPhrases(t, daemon.output(), "was removed")
+		eventually(t, "the adapter to go", func() bool { return Shell(t, "rdma link show") == "" })
+	})
 }

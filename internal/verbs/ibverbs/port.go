@@ -10,6 +10,8 @@ import (
 	"math/bits"
 	"slices"
 
+	"golang.org/x/sys/unix"
+
 	"ipoibd/internal/verbs"
 	"ipoibd/internal/verbs/ibverbs/ibv"
 	"ipoibd/internal/wire"
@@ -138,7 +140,9 @@ func chooseRoCEGID(gids []GIDReport, present wire.GID) GIDReport {
 
 // Info reports a zero GID for a RoCE port whose Ethernet device has no address.
 func (p *port) Info() (verbs.PortInfo, error) {
-	if err := p.refresh(); err != nil {
+	if err := p.refresh(); errors.Is(err, unix.ENODEV) {
+		return verbs.PortInfo{}, fmt.Errorf("%s was removed; start again once `ipoibd ports` shows it", p)
+	} else if err != nil {
 		return verbs.PortInfo{}, fmt.Errorf("cannot query %s: %w", p, err)
 	}
 	info := verbs.PortInfo{
