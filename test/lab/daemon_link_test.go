@@ -176,18 +176,24 @@ func (l ipLink) testIPv6(t *testing.T, round int) {
 
 // advertise sends a router advertisement with the kernel's own link address.
 func (m *machine) advertise(t *testing.T, prefix netip.Prefix) {
+	m.tellAllNodes(t, func(linkAddress string) string {
+		return "86000000" + "40000708" + "0000000000000000" + // a default router for half an hour
+			"01030000" + linkAddress + // the 24-byte source option
+			"030440c0" + "00000e10" + "00000e10" + "00000000" + hex.EncodeToString(prefix.Addr().AsSlice())
+	})
+}
+
+// tellAllNodes has Linux send a neighbour discovery message, given in hexadecimal.
+func (m *machine) tellAllNodes(t *testing.T, message func(linkAddress string) string) {
 	m.inside(t, func() error {
 		link := must(net.InterfaceByName(m.link))
-		message := must(hex.DecodeString(
-			"86000000" + "40000708" + "0000000000000000" + // a default router for half an hour
-				"01030000" + hex.EncodeToString(link.HardwareAddr) + // the 24-byte source option
-				"030440c0" + "00000e10" + "00000e10" + "00000000" + hex.EncodeToString(prefix.Addr().AsSlice())))
 		fd := must(unix.Socket(unix.AF_INET6, unix.SOCK_RAW, unix.IPPROTO_ICMPV6))
 		defer unix.Close(fd)
 		if err := unix.SetsockoptInt(fd, unix.IPPROTO_IPV6, unix.IPV6_MULTICAST_HOPS, 255); err != nil {
 			return err
 		}
-		return unix.Sendto(fd, message, 0, &unix.SockaddrInet6{Addr: netip.IPv6LinkLocalAllNodes().As16(), ZoneId: uint32(link.Index)})
+		return unix.Sendto(fd, must(hex.DecodeString(message(hex.EncodeToString(link.HardwareAddr)))), 0,
+			&unix.SockaddrInet6{Addr: netip.IPv6LinkLocalAllNodes().As16(), ZoneId: uint32(link.Index)})
 	})
 }
 
@@ -200,7 +206,11 @@ func (l ipLink) testMovedAddress(t *testing.T, round int) {
 			in := to.listen(t, ip)
 			defer in.Close()
 			from.ip(t, "address delete %s dev %s", prefix, from.link)
-			to.ip(t, "address add %s dev %s", prefix, to.link)
+			if to == l.linux {
+				to.takeOver(t, prefix)
+			} else {
+				to.ip(t, "address add %s dev %s", prefix, to.link)
+			}
 			within(t, time.Second, third.link+" to follow "+ip+" to "+to.link, func() bool {
 				return in.got(third.post(t, in.address, smallDatagram), tryTime/5)
 			})
@@ -208,8 +218,24 @@ func (l ipLink) testMovedAddress(t *testing.T, round int) {
 		l.linux.ip(t, "address add %s dev ib0", prefix)
 		move(l.linux, l.ours, l.second)
 		move(l.ours, l.second, l.linux)
-		l.second.ip(t, "address delete %s dev %s", prefix, l.second.link)
+		move(l.second, l.linux, l.ours)
+		l.linux.ip(t, "address delete %s dev ib0", prefix)
 	}
+}
+
+// takeOver adds an address to Linux's interface and announces it, as keepalived does.
+func (m *machine) takeOver(t *testing.T, prefix string) {
+	ip := netip.MustParsePrefix(prefix).Addr()
+	if ip.Is4() {
+		m.ip(t, "address add %s dev %s", prefix, m.link)
+		m.background(t, "arping -U -c 1 -I %s %s", m.link, ip) // It lingers for a second.
+		return
+	}
+	m.ip(t, "address add %s dev %s nodad", prefix, m.link)
+	m.tellAllNodes(t, func(linkAddress string) string {
+		return "88000000" + "20000000" + hex.EncodeToString(ip.AsSlice()) + // a neighbour advertisement that overrides
+			"02030000" + linkAddress
+	})
 }
 
 func (l ipLink) testDuplicateAddress(t *testing.T) {

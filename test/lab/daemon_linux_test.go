@@ -91,6 +91,20 @@ func testInterworking(t *testing.T, ours, linux *machine, out, back string, pkey
 	}
 }
 
+// TestDaemonBeforeLinux loads ib_ipoib under a running daemon, which raises no event.
+func TestDaemonBeforeLinux(t *testing.T) {
+	Guest{Options: "--fabric ib --hcas 2", Daemon: true, Timeout: longRun}.Run(t, func(t *testing.T) {
+		Shell(t, "rmmod ib_ipoib")
+		ours := daemonMachine(t, 20, "--device iblab1")
+		Shell(t, "modprobe ib_ipoib")
+		remote, kernel := linuxMachine(t, 0, ipoib.Datagram), linuxMachine(t, 1, ipoib.Datagram)
+		remote.awaitReach(t, kernel, "10.0.0.255")
+		ours.run(t, "ipoibd down")
+		wantPhrases(t, Shell(t, "saquery -C iblab0 --smkey 1 MCMR --mgid ff12:401b:ffff::ffff:ffff"), "fe80::200:0:0:201")
+		awaitContact(t, remote, kernel)
+	})
+}
+
 // testSharedPort runs ipoibd on adapter 1 beside the kernel's ib1. The subnet
 // administrator keeps one membership for the two.
 func testSharedPort(t *testing.T, remote *machine) {
