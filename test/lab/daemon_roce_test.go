@@ -151,10 +151,10 @@ func TestDaemonEndsWithItsAdapter(t *testing.T) {
 		daemon.await(t, "link is up")
 		guestRoot.ip(t, "link delete roce1")
 		daemon.await(t, "rxe1:1")
-		if daemon.command.Wait() == nil {
-			t.Error("the daemon ended with status 0")
+		if err := daemon.command.Wait(); daemon.command.ProcessState.ExitCode() != 1 {
+			t.Errorf("the daemon ended with %v, want status 1", err)
 		}
-		wantPhrases(t, daemon.output(), "was removed")
+		wantPhrases(t, daemon.output(), "was removed", "start again")
 		eventually(t, "the adapter to go", func() bool { return Shell(t, "rdma link show") == "" })
 	})
 }

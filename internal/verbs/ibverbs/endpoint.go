@@ -183,10 +183,13 @@ func (e *endpoint) Poll(ready uint, now time.Time) *verbs.Batch {
 	return &e.batch
 }
 
+// startAgain is the remedy for an adapter that failed or was removed.
+const startAgain = "start again once `ipoibd ports` shows it"
+
 // die gives the adapter up. Only closing works afterwards.
 func (e *endpoint) die(cause error) {
 	if e.dead == nil {
-		e.dead = fmt.Errorf("%s has failed: %w", e.port, cause)
+		e.dead = fmt.Errorf("%s has failed: %w; %s", e.port, cause, startAgain)
 		e.events = append(e.events, verbs.Event{Kind: verbs.EventFatal, Err: e.dead})
 	}
 }

@@ -141,7 +141,7 @@ func chooseRoCEGID(gids []GIDReport, present wire.GID) GIDReport {
 // Info reports a zero GID for a RoCE port whose Ethernet device has no address.
 func (p *port) Info() (verbs.PortInfo, error) {
 	if err := p.refresh(); errors.Is(err, unix.ENODEV) {
-		return verbs.PortInfo{}, fmt.Errorf("%s was removed; start again once `ipoibd ports` shows it", p)
+		return verbs.PortInfo{}, fmt.Errorf("%s was removed; %s", p, startAgain)
 	} else if err != nil {
 		return verbs.PortInfo{}, fmt.Errorf("cannot query %s: %w", p, err)
 	}
