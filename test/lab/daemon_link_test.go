@@ -228,7 +228,8 @@ func (m *machine) takeOver(t *testing.T, prefix string) {
 	ip := netip.MustParsePrefix(prefix).Addr()
 	if ip.Is4() {
 		m.ip(t, "address add %s dev %s", prefix, m.link)
-		m.background(t, "arping -U -c 1 -I %s %s", m.link, ip) // It lingers for a second.
+		// arping prints its heading before it sends, and then lingers for a second.
+		m.background(t, "stdbuf -oL arping -U -c 1 -I %s %s", m.link, ip).await(t, "ARPING")
 		return
 	}
 	m.ip(t, "address add %s dev %s nodad", prefix, m.link)
