@@ -190,7 +190,7 @@ func furnishTUN() error {
 		return err
 	}
 	if err := syscall.Mknod(own, syscall.S_IFCHR, int(file.Rdev)); errors.Is(err, fs.ErrPermission) {
-		return nil // in a user namespace, which has no second user to care
+		return nil // as in a user namespace; publish checks whether the machine's will do
 	} else if err != nil {
 		return err
 	}

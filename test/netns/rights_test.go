@@ -28,6 +28,9 @@ func (h *host) publish() (binary string) {
 	if err := h.try(asUser(otherUID), "true").failure(); err != nil {
 		nstest.Unavailable(h.t, "this needs a second user, which a user namespace lacks; run it as root: %v", err)
 	}
+	if h.try(asUser(ownerUID), "test -w /dev/net/tun").exitStatus() != 0 {
+		nstest.Unavailable(h.t, "this machine keeps /dev/net/tun to root, and the sandbox may not make its own")
+	}
 	binary = filepath.Join("/run", "public-"+h.namespace, "ipoibd")
 	h.run("install -D -m 755", verbatim(plainBinary()), binary)
 	h.t.Cleanup(func() { os.RemoveAll(filepath.Dir(binary)) })
