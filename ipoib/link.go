@@ -37,7 +37,8 @@ type linkState struct {
 // checkPort reads the port, and starts, refreshes or stops the link to suit.
 func (e *engine) checkPort(now time.Time) error {
 	l := &e.link
-	if l.recheckAt = (time.Time{}); e.closing.phase >= leaving {
+	l.recheckAt = time.Time{}
+	if e.closing.phase >= leaving {
 		return nil
 	}
 	info, err := e.port.Info()
