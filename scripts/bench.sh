@@ -213,16 +213,16 @@ keep_switching() {
 	done
 }
 
-switches() { on a ipoibd status --json | jq .counters.mode_switches; }
+status_field() { on a ipoibd status --json | jq ".$1"; }
 
 switch_round() {
 	local link switcher before
 	for link in datagram connected; do use $link && record "One TCP stream, Gbit/s" $link tcp; done
 	keep_switching &
 	switcher=$!
-	before=$(switches)
+	before=$(status_field counters.mode_switches)
 	record "One TCP stream, Gbit/s" switching tcp
-	record "Switches during that stream" switching say $(($(switches) - before))
+	record "Switches during that stream" switching say $(($(status_field counters.mode_switches) - before))
 	kill $switcher
 	wait $switcher || true
 
@@ -265,24 +265,24 @@ part_neighbours() {
 
 run_nanoseconds() { cat /proc/"$1"/task/*/schedstat | awk '{ sum += $1 } END { printf "%.0f", sum }'; }
 
-resident() { awk '/^VmRSS/ { printf "%.1f", $2 / 1024 }' "/proc/$(on a ipoibd status --json | jq .pid)/status"; }
+resident() { awk '/^VmRSS/ { printf "%.1f", $2 / 1024 }' "/proc/$1/status"; }
 
 # This comes last, so that the memory is that of a daemon which has worked.
 part_idle() {
 	local pid before span=20
 	use connected
-	pid=$(on a ipoibd status --json | jq .pid)
+	pid=$(status_field pid)
 	before=$(run_nanoseconds "$pid")
 	sleep $span
 	printf '\n== Idle for %s s, underlay MTU %s: %s %% of a core, %s MiB resident (%s at its start)\n' $span "$mtu" \
 		"$(jq -n "($(run_nanoseconds "$pid") - $before) / $span / 1e3 | round / 1e4")" \
-		"$(resident)" "$resident_at_start"
+		"$(resident "$pid")" "$resident_at_start"
 }
 
 say "$(nproc) cores of $(sed -n 's/^model name.*: //p' /proc/cpuinfo | head -n 1), Linux $(uname -r)"
 for mtu in "${mtus[@]}"; do
 	start_links
-	resident_at_start=$(resident)
+	resident_at_start=$(resident "$(status_field pid)")
 	for part in links software switch neighbours idle; do
 		if wanted $part; then "part_$part"; fi
 	done
