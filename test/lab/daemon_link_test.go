@@ -176,15 +176,22 @@ func (l ipLink) testIPv6(t *testing.T, round int) {
 
 // advertise sends a router advertisement with the kernel's own link address.
 func (m *machine) advertise(t *testing.T, prefix netip.Prefix) {
-	m.tellAllNodes(t, func(linkAddress string) string {
-		return "86000000" + "40000708" + "0000000000000000" + // a default router for half an hour
-			"01030000" + linkAddress + // the 24-byte source option
-			"030440c0" + "00000e10" + "00000e10" + "00000000" + hex.EncodeToString(prefix.Addr().AsSlice())
+	m.tellAllNodes(t, "86000000"+"40000708"+"0000000000000000"+ // a default router for half an hour
+		"01030000"+hex.EncodeToString(m.hardwareAddress(t))+ // the 24-byte source option
+		"030440c0"+"00000e10"+"00000e10"+"00000000"+hex.EncodeToString(prefix.Addr().AsSlice()))
+}
+
+// hardwareAddress is the link address of Linux's interface.
+func (m *machine) hardwareAddress(t *testing.T) (address net.HardwareAddr) {
+	m.inside(t, func() error {
+		address = must(net.InterfaceByName(m.link)).HardwareAddr
+		return nil
 	})
+	return address
 }
 
 // tellAllNodes has Linux send a neighbour discovery message, given in hexadecimal.
-func (m *machine) tellAllNodes(t *testing.T, message func(linkAddress string) string) {
+func (m *machine) tellAllNodes(t *testing.T, message string) {
 	m.inside(t, func() error {
 		link := must(net.InterfaceByName(m.link))
 		fd := must(unix.Socket(unix.AF_INET6, unix.SOCK_RAW, unix.IPPROTO_ICMPV6))
@@ -192,7 +199,7 @@ func (m *machine) tellAllNodes(t *testing.T, message func(linkAddress string) st
 		if err := unix.SetsockoptInt(fd, unix.IPPROTO_IPV6, unix.IPV6_MULTICAST_HOPS, 255); err != nil {
 			return err
 		}
-		return unix.Sendto(fd, must(hex.DecodeString(message(hex.EncodeToString(link.HardwareAddr)))), 0,
+		return unix.Sendto(fd, must(hex.DecodeString(message)), 0,
 			&unix.SockaddrInet6{Addr: netip.IPv6LinkLocalAllNodes().As16(), ZoneId: uint32(link.Index)})
 	})
 }
@@ -233,10 +240,8 @@ func (m *machine) takeOver(t *testing.T, prefix string) {
 		return
 	}
 	m.ip(t, "address add %s dev %s nodad", prefix, m.link)
-	m.tellAllNodes(t, func(linkAddress string) string {
-		return "88000000" + "20000000" + hex.EncodeToString(ip.AsSlice()) + // a neighbour advertisement that overrides
-			"02030000" + linkAddress
-	})
+	m.tellAllNodes(t, "88000000"+"20000000"+hex.EncodeToString(ip.AsSlice())+ // a neighbour advertisement that overrides
+		"02030000"+hex.EncodeToString(m.hardwareAddress(t)))
 }
 
 func (l ipLink) testDuplicateAddress(t *testing.T) {
@@ -246,7 +251,7 @@ func (l ipLink) testDuplicateAddress(t *testing.T) {
 	l.linux.ip(t, "address delete %s/64 dev ib0", l.ours.v6)
 
 	// We find that Linux has ours.
-	rival := must(hex.DecodeString(strings.ReplaceAll(Shell(t, "ip netns exec h0 cat /sys/class/net/ib0/address"), ":", "")))
+	rival := l.linux.hardwareAddress(t)
 	for prefix, flags := range map[string]string{"10.0.0.77/24": "", "fd00::77/64": "nodad"} {
 		l.linux.ip(t, "address add %s dev ib0 %s", prefix, flags)
 		ip, _, _ := strings.Cut(prefix, "/")
@@ -254,7 +259,7 @@ func (l ipLink) testDuplicateAddress(t *testing.T) {
 		l.ours.ip(t, "address add %s dev %s", prefix, l.ours.link)
 		eventually(t, prefix+" to be reported", func() bool {
 			for _, a := range l.ours.status(t).Addresses {
-				if a.Address.String() == prefix && a.DuplicateOf == net.HardwareAddr(rival).String() {
+				if a.Address.String() == prefix && a.DuplicateOf == rival.String() {
 					return true
 				}
 			}
