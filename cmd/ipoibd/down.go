@@ -7,8 +7,9 @@ func downCommand() *cli.Command {
 		Name:      "down",
 		Usage:     "remove an interface and stop its daemon",
 		UsageText: "ipoibd down [NAME]",
-		Description: `Closes the interface's connections, leaves its groups and removes it. Returns
-when the name and the adapter are free for another start.
+		Description: `Closes the interface's connections, leaves its groups unless the port is shared,
+and removes it. Returns when the name and the adapter are free for another
+start.
 
 Example:
   ipoibd down ib0`,

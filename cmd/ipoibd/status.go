@@ -23,8 +23,8 @@ func statusCommand() *cli.Command {
 		UsageText: "ipoibd status [NAME]",
 		Description: `Says whether the link works and, if not, what it waits for. Shows the port, the
 link address, both MTUs, the groups, each peer with its transport, and the
-counters that are not zero. With no NAME it shows every interface; --json
-always prints one object, with every counter.
+counters that are not zero. With no NAME it shows every interface. --json prints
+one object, with every counter, so it needs NAME where there are several.
 
 Example:
   ipoibd status

@@ -37,7 +37,7 @@ Example:
 			switchFlag("describe", "print meanings in place of values", "d"),
 			switchFlag("write", "insist that every argument is KEY=VALUE", "w"),
 			switchFlag("quiet", "do not print what was set", "q"),
-			switchFlag("ignore", "pass over unknown keys", "e"),
+			switchFlag("ignore", "pass over unknown keys on the command line", "e"),
 			switchFlag("load", "apply every key of FILE, or of each daemon's own file", "p"),
 			switchFlag("check", "check FILE, or the default file, and print what it sets"),
 			jsonFlag(), netnsFlag(),

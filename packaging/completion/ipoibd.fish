@@ -60,7 +60,7 @@ complete -c ipoibd -n '__fish_seen_subcommand_from sysctl' -l names -s N -d 'pri
 complete -c ipoibd -n '__fish_seen_subcommand_from sysctl' -l describe -s d -d 'print meanings in place of values'
 complete -c ipoibd -n '__fish_seen_subcommand_from sysctl' -l write -s w -d 'insist that every argument is KEY=VALUE'
 complete -c ipoibd -n '__fish_seen_subcommand_from sysctl' -l quiet -s q -d 'do not print what was set'
-complete -c ipoibd -n '__fish_seen_subcommand_from sysctl' -l ignore -s e -d 'pass over unknown keys'
+complete -c ipoibd -n '__fish_seen_subcommand_from sysctl' -l ignore -s e -d 'pass over unknown keys on the command line'
 complete -c ipoibd -n '__fish_seen_subcommand_from sysctl' -l load -s p -d 'apply every key of FILE, or of each daemon'\''s own file'
 complete -c ipoibd -n '__fish_seen_subcommand_from sysctl' -l check -d 'check FILE, or the default file, and print what it sets'
 complete -c ipoibd -n '__fish_seen_subcommand_from sysctl' -l json -d 'print JSON'
