@@ -2,6 +2,7 @@ package when
 
 import (
 	"container/heap"
+	"iter"
 	"time"
 )
 
@@ -62,6 +63,21 @@ func (q *Queue[T]) Pop(now time.Time) (owner T, ok bool) {
 	t := q.timers[0]
 	q.Stop(t)
 	return t.owner, true
+}
+
+// MaxPerTick bounds the timers of one Queue that run in one turn of the loop.
+const MaxPerTick = 32
+
+// Due pops up to MaxPerTick timers that are due, and yields their owners. Any
+// others leave Next in the past, and so run in the next turn.
+func (q *Queue[T]) Due(now time.Time) iter.Seq[T] {
+	return func(yield func(T) bool) {
+		for range MaxPerTick {
+			if owner, ok := q.Pop(now); !ok || !yield(owner) {
+				return
+			}
+		}
+	}
 }
 
 type timers[T any] []*Timer[T]
