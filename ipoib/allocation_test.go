@@ -16,7 +16,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"ipoibd/internal/host"
+	host "ipoibd/internal/host/netdev"
 	"ipoibd/internal/nstest"
 	"ipoibd/ipoib"
 )

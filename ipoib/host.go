@@ -8,7 +8,7 @@ import (
 	"slices"
 	"time"
 
-	"ipoibd/internal/host"
+	host "ipoibd/internal/host/netdev"
 	"ipoibd/internal/neigh"
 	"ipoibd/internal/packet"
 	"ipoibd/internal/wire"

@@ -9,7 +9,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"sync"
 	"time"
 )
@@ -131,7 +130,7 @@ func (i *Interface) SetMode(ctx context.Context, mode Mode) (Switch, error) {
 
 // Settings returns the settings in force.
 func (i *Interface) Settings() (s Settings, err error) {
-	err = i.do(func(e *engine, _ time.Time) { s = e.settings.clone() })
+	err = i.do(func(e *engine, _ time.Time) { s = e.settings.Clone() })
 	return s, err
 }
 
@@ -141,16 +140,11 @@ func (i *Interface) Settings() (s Settings, err error) {
 func (i *Interface) Tune(change func(*Settings)) error {
 	var invalid error
 	err := i.do(func(e *engine, now time.Time) {
-		settings := e.settings.clone()
+		settings := e.settings.Clone()
 		change(&settings)
-		invalid = e.tune(settings.clone(), now)
+		invalid = e.tune(settings.Clone(), now)
 	})
 	return errors.Join(err, invalid)
-}
-
-func (s Settings) clone() Settings {
-	s.Peers, s.Allow = slices.Clone(s.Peers), slices.Clone(s.Allow)
-	return s
 }
 
 // Status returns a snapshot of the interface.
@@ -192,4 +186,12 @@ func (i *Interface) Close() error {
 		return fmt.Errorf("closing %s: %w", i.engine.name, err)
 	}
 	return nil
+}
+
+// Summary is Status without its lists of addresses, groups and peers. Its cost
+// does not grow with them.
+func (i *Interface) Summary() (Status, error) {
+	s, err := i.Status()
+	s.Addresses, s.Groups, s.Peers = nil, nil, nil
+	return s, err
 }

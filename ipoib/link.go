@@ -5,7 +5,7 @@ import (
 	"slices"
 	"time"
 
-	"ipoibd/internal/host"
+	host "ipoibd/internal/host/netdev"
 	"ipoibd/internal/verbs"
 	"ipoibd/internal/when"
 	"ipoibd/internal/wire"

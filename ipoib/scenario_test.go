@@ -11,7 +11,7 @@ import (
 	"testing"
 	"time"
 
-	"ipoibd/internal/host"
+	host "ipoibd/internal/host/netdev"
 	"ipoibd/internal/verbs"
 	"ipoibd/internal/wire"
 )

@@ -7,7 +7,7 @@ import (
 	"slices"
 	"time"
 
-	"ipoibd/internal/host"
+	host "ipoibd/internal/host/netdev"
 	"ipoibd/internal/packet"
 	"ipoibd/internal/stats"
 )

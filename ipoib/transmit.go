@@ -5,7 +5,7 @@ import (
 	"net/netip"
 	"time"
 
-	"ipoibd/internal/host"
+	host "ipoibd/internal/host/netdev"
 	"ipoibd/internal/packet"
 	"ipoibd/internal/stats"
 	"ipoibd/internal/verbs"

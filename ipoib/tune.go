@@ -16,7 +16,7 @@ func (e *engine) tune(s Settings, now time.Time) error {
 	if e.closing.phase != running {
 		return ErrClosed
 	}
-	if err := s.check(); err != nil {
+	if err := s.Validate(); err != nil {
 		return err
 	}
 	if s.PublishATS && e.sa == nil {

@@ -13,7 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"ipoibd/internal/host"
+	host "ipoibd/internal/host/netdev"
 	"ipoibd/internal/tunable"
 	"ipoibd/ipoib"
 )

@@ -9,7 +9,7 @@ import (
 	"syscall"
 	"time"
 
-	"ipoibd/internal/host"
+	host "ipoibd/internal/host/netdev"
 )
 
 // ErrNotRunning means that no daemon serves the interface that was asked for.

@@ -14,7 +14,7 @@ import (
 	"sync"
 
 	"ipoibd/internal/control"
-	"ipoibd/internal/host"
+	host "ipoibd/internal/host/netdev"
 	"ipoibd/internal/tunable"
 	"ipoibd/ipoib"
 )

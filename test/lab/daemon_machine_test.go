@@ -15,7 +15,7 @@ import (
 	"time"
 
 	"ipoibd/internal/control"
-	"ipoibd/internal/host"
+	host "ipoibd/internal/host/netdev"
 	"ipoibd/ipoib"
 )
 

@@ -1,4 +1,4 @@
-package host
+package netdev
 
 import (
 	"encoding/binary"

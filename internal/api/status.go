@@ -1,4 +1,4 @@
-package ipoib
+package api
 
 import (
 	"net/netip"

@@ -1,6 +1,6 @@
-// Package host asks the kernel what the host wants of an interface (its state,
+// Package netdev asks the kernel what the host wants of an interface (its state,
 // addresses, groups and next hops), and configures the kernel's side of it.
-package host
+package netdev
 
 import (
 	"errors"
