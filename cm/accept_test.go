@@ -193,7 +193,7 @@ func TestFarewellsAreRepeatedWhenTheLinkIsBack(t *testing.T) {
 			t.Fatal("the news crossed a link that is down")
 		}
 		f.fault = nil
-		b.RepeatFarewells(f.now)
+		b.ResendDisconnects(f.now)
 		f.run(10 * latency)
 		wantErr(t, in.Err(), ErrDisconnected, "by the peer")
 		if f.run(2 * timeWaitFor); !b.Deadline().IsZero() || b.config.Stats.Drops[stats.DropStrayMAD] != 0 {

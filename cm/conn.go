@@ -17,7 +17,7 @@ import (
 // those that it accepts in the same type, but never hands them out.
 type Conn struct {
 	manager  *Manager
-	machine  machine // unused with the Kernel carrier
+	machine  machine // unused with the Kernel channel
 	route    route
 	qp       verbs.Conn
 	startPSN uint32

@@ -16,7 +16,7 @@ const maxStaleRetries = 3
 
 // Dial starts to open a connection. changed runs when it becomes ready, and
 // when it ends by any cause but Close; never inside Dial or Close.
-func (m *Manager) Dial(peer wire.ID, path verbs.Path, via Carrier, now time.Time, changed func(time.Time)) (*Conn, error) {
+func (m *Manager) Dial(peer wire.ID, path verbs.Path, via Channel, now time.Time, changed func(time.Time)) (*Conn, error) {
 	if m.atLimit(m.dialled) {
 		m.config.Stats.Add(stats.ConnectionLimit, 1)
 		return nil, fmt.Errorf("%w: %d are open; raise cm.max_connections", ErrLimit, m.dialled)
@@ -33,7 +33,7 @@ func (m *Manager) Dial(peer wire.ID, path verbs.Path, via Carrier, now time.Time
 			m.request(c, now)
 		}
 	default:
-		err = errNoCarrier
+		err = errNoChannel
 	}
 	if err != nil {
 		m.config.Stats.Add(stats.ConnectionsFailed, 1)

@@ -29,7 +29,7 @@ func (f *fabric) answerLast(from, to *host, body mad.Body, private mad.Private) 
 func TestWholeLife(t *testing.T) {
 	everywhere(t, func(t *testing.T, f *fabric, a, b *host) {
 		c := a.connect(b)
-		rnr := map[Carrier]uint8{QP1: 6, Datagram: 7}[c.route.via]
+		rnr := map[Channel]uint8{QP1: 6, Datagram: 7}[c.route.via]
 		if p := c.qp.(*queuePair).params; !c.carries() || c.MTU() != wire.ConnectedMTU || p.Retries != 7 || p.RNRRetries != rnr {
 			t.Errorf("MTU %d, %+v", c.MTU(), p)
 		}
@@ -197,7 +197,7 @@ func TestOwnerMayCloseAndDialWhenTold(t *testing.T) {
 	everywhere(t, func(t *testing.T, f *fabric, a, b *host) {
 		var first *Conn
 		var second *dialling
-		first, err := a.Dial(wire.ID{GID: b.info.GID, QPN: b.udQPN}, a.pathTo(b), f.via, f.now, func(now time.Time) {
+		first, err := a.Manager.Dial(wire.ID{GID: b.info.GID, QPN: b.udQPN}, a.pathTo(b), f.via, f.now, func(now time.Time) {
 			first.Close(now)
 			second = a.dial(b)
 		})
@@ -214,14 +214,12 @@ type kernelHost struct {
 	private []byte
 }
 
-func (k *kernelHost) CanDial() error { return nil }
-
 func (k *kernelHost) Dial(_ verbs.Path, service uint64, private []byte) (verbs.Conn, error) {
 	k.service, k.private = service, private
 	return k.NewConn()
 }
 
-func TestKernelCarrier(t *testing.T) {
+func TestKernelChannel(t *testing.T) {
 	up := verbs.Event{Kind: verbs.EventEstablished, Private: mad.Private{MTU: 32772}.Marshal()}
 	for name, test := range map[string]struct {
 		events []verbs.Event
@@ -239,7 +237,7 @@ func TestKernelCarrier(t *testing.T) {
 			f := newFabric(t, verbs.InfiniBand, Kernel, 1)
 			a, b := f.addHost(), f.addHost()
 			_, err := a.tryDial(b)
-			wantErr(t, err, ErrBroken, "carrier")
+			wantErr(t, err, ErrBroken, "no rdma_cm")
 
 			kernel := &kernelHost{host: a}
 			a.config.Endpoint = kernel

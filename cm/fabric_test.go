@@ -1,6 +1,7 @@
 package cm
 
 import (
+	"errors"
 	"fmt"
 	"math/rand/v2"
 	"net/netip"
@@ -22,7 +23,7 @@ const latency = time.Millisecond
 type fabric struct {
 	t      testing.TB
 	link   verbs.LinkLayer
-	via    Carrier
+	via    Channel
 	random *rand.Rand
 	now    time.Time
 	hosts  []*host
@@ -36,18 +37,18 @@ type flight struct {
 	at     time.Time
 	to     *host
 	source verbs.Source
-	via    Carrier
+	via    Channel
 	data   []byte
 }
 
-func newFabric(t testing.TB, link verbs.LinkLayer, via Carrier, seed uint64) *fabric {
+func newFabric(t testing.TB, link verbs.LinkLayer, via Channel, seed uint64) *fabric {
 	return &fabric{t: t, link: link, via: via, random: rand.New(rand.NewPCG(seed, 0)), now: time.Unix(1e9, 0)}
 }
 
-// everywhere runs a test between two hosts, for each link layer and carrier.
+// everywhere runs a test between two hosts, for each link layer and channel.
 func everywhere(t *testing.T, test func(t *testing.T, f *fabric, a, b *host)) {
 	for name, link := range map[string]verbs.LinkLayer{"InfiniBand": verbs.InfiniBand, "RoCE": verbs.Ethernet} {
-		for _, via := range []Carrier{QP1, Datagram} {
+		for _, via := range []Channel{QP1, Datagram} {
 			t.Run(name+"/"+via.String(), func(t *testing.T) {
 				f := newFabric(t, link, via, 1)
 				test(t, f, f.addHost(), f.addHost())
@@ -107,6 +108,10 @@ func (h *host) boot() {
 
 func (h *host) Deadline() time.Time { return h.Manager.Deadline() }
 
+func (h *host) Dial(verbs.Path, uint64, []byte) (verbs.Conn, error) {
+	return nil, errors.New("no rdma_cm")
+}
+
 func (h *host) QPN() wire.QPN { return h.udQPN }
 
 func (h *host) NewConn() (verbs.Conn, error) {
@@ -132,7 +137,7 @@ func (a agent) Send(to verbs.Path, data []byte) error {
 	return nil
 }
 
-func (h *host) source(via Carrier) verbs.Source {
+func (h *host) source(via Channel) verbs.Source {
 	s := verbs.Source{LID: h.info.LID, QPN: wire.ManagementQPN}
 	if h.info.LinkLayer == verbs.Ethernet {
 		s.GID = h.info.GID
@@ -152,7 +157,7 @@ func (f *fabric) hostAt(path verbs.Path) *host {
 	return nil
 }
 
-func (h *host) transmit(path verbs.Path, qpn wire.QPN, via Carrier, data []byte) {
+func (h *host) transmit(path verbs.Path, qpn wire.QPN, via Channel, data []byte) {
 	f := h.fabric
 	message, err := mad.ParseCM(data)
 	if err != nil || via != f.via {
@@ -346,7 +351,7 @@ func (h *host) pathTo(to *host) verbs.Path {
 func (h *host) tryDial(to *host) (*dialling, error) {
 	d := &dialling{}
 	var err error
-	d.Conn, err = h.Dial(wire.ID{GID: to.info.GID, QPN: to.udQPN}, h.pathTo(to), h.fabric.via, h.fabric.now, func(time.Time) {
+	d.Conn, err = h.Manager.Dial(wire.ID{GID: to.info.GID, QPN: to.udQPN}, h.pathTo(to), h.fabric.via, h.fabric.now, func(time.Time) {
 		if d.changes++; d.Conn == nil || d.released || !d.Ready() && d.Err() == nil {
 			h.fabric.t.Error("the owner was called with nothing to hear")
 		}

@@ -31,14 +31,19 @@ func (m *Manager) DropAccepted(now time.Time) {
 	}
 }
 
-// RepeatFarewells tells the openers of dropped connections again, for a link that
+// ResendDisconnects tells the openers of dropped connections again, for a link that
 // is back. One that missed the news would send into the void until its adapter
 // gave up, which on InfiniBand takes half a minute.
-func (m *Manager) RepeatFarewells(now time.Time) {
+func (m *Manager) ResendDisconnects(now time.Time) {
 	if len(m.farewells) > 0 {
 		m.farewellAt = now
 	}
 }
+
+// RepeatFarewells is the former name of ResendDisconnects.
+//
+// Deprecated: Use ResendDisconnects.
+func (m *Manager) RepeatFarewells(now time.Time) { m.ResendDisconnects(now) }
 
 func (m *Manager) sendFarewells(now time.Time) {
 	if !when.Due(m.farewellAt, now) {

@@ -132,7 +132,7 @@ func TestLateRefusalSparesTheConnectionThatARetryMade(t *testing.T) {
 // storm dials, sends, closes, breaks and restarts at random over a bad fabric,
 // and returns a record of what was said.
 func storm(t *testing.T, seed uint64) string {
-	f := newFabric(t, verbs.LinkLayer(1+seed%2), Carrier(1+seed/2%2), seed)
+	f := newFabric(t, verbs.LinkLayer(1+seed%2), Channel(1+seed/2%2), seed)
 	r := f.random
 	for range 3 {
 		f.addHost().reuseQPNs = r.IntN(2) == 0

@@ -13,11 +13,7 @@ import (
 const kernelPatience = 10 * time.Second
 
 func (m *Manager) dialKernel(c *Conn, now time.Time) error {
-	dialer, ok := m.config.Endpoint.(verbs.Dialer)
-	if !ok {
-		return errNoCarrier
-	}
-	qp, err := dialer.Dial(c.route.path, serviceID(c.route.qpn), m.private().Marshal())
+	qp, err := m.config.Endpoint.Dial(c.route.path, serviceID(c.route.qpn), m.private().Marshal())
 	if err != nil {
 		return err
 	}

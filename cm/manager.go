@@ -139,7 +139,7 @@ func (m *Manager) HandleEvent(e verbs.Event, now time.Time) {
 
 // HandleMAD takes a connection message that came by QP1 or by Datagram. For the
 // latter, from.QPN is the sender's UD queue pair.
-func (m *Manager) HandleMAD(datagram []byte, from verbs.Source, via Carrier, now time.Time) {
+func (m *Manager) HandleMAD(datagram []byte, from verbs.Source, via Channel, now time.Time) {
 	in, err := mad.ParseCM(datagram)
 	if err != nil {
 		m.config.Stats.Drop(stats.DropBadMAD)

@@ -9,19 +9,24 @@ import (
 	"ipoibd/internal/wire"
 )
 
-// Carrier says how a connection's messages travel.
-type Carrier uint8
+// Channel says how a connection's messages travel.
+type Channel uint8
+
+// Carrier is the former name of Channel.
+//
+// Deprecated: Use Channel.
+type Carrier = Channel
 
 const (
 	// QP1 is the standard way, open to whoever owns the port's CM class.
-	QP1 Carrier = iota + 1
+	QP1 Channel = iota + 1
 	// Datagram takes the same messages between two ipoibd hosts' UD queue pairs.
 	Datagram
 	// Kernel leaves the handshake to the kernel's manager. It can only dial.
 	Kernel
 )
 
-func (c Carrier) String() string {
+func (c Channel) String() string {
 	switch c {
 	case QP1:
 		return "QP1"
@@ -36,11 +41,11 @@ func (c Carrier) String() string {
 // returnHopLimit is for answering a packet that came with a GRH.
 const returnHopLimit = 64
 
-var errNoCarrier = errors.New("this host cannot use that carrier")
+var errNoChannel = errors.New("this host cannot use that channel")
 
 // route is how to reach a peer's connection manager.
 type route struct {
-	via  Carrier
+	via  Channel
 	path verbs.Path
 	qpn  wire.QPN // the peer's UD queue pair, if known
 }
@@ -107,7 +112,7 @@ func (m *Manager) sameSender(peer, source route) bool {
 }
 
 // routeBack leads to where a message came from, whatever the message says.
-func (m *Manager) routeBack(from verbs.Source, via Carrier) route {
+func (m *Manager) routeBack(from verbs.Source, via Channel) route {
 	r := route{via: via, path: verbs.Path{DGID: from.GID, DLID: from.LID, SLID: m.port.LID, SL: from.SL, MTU: m.port.MTU}}
 	if from.GID != (wire.GID{}) {
 		r.path.HopLimit = returnHopLimit
@@ -118,7 +123,7 @@ func (m *Manager) routeBack(from verbs.Source, via Carrier) route {
 	return r
 }
 
-func (m *Manager) carries(via Carrier) bool {
+func (m *Manager) carries(via Channel) bool {
 	return via == QP1 && m.config.Agent != nil || via == Datagram && m.config.SendDatagram != nil
 }
 
@@ -127,7 +132,7 @@ func (m *Manager) send(to route, message mad.CM) {
 	var err error
 	switch {
 	case !m.carries(to.via):
-		err = errNoCarrier
+		err = errNoChannel
 	case to.via == QP1:
 		err = m.config.Agent.Send(to.path, message.Marshal())
 	default:

@@ -14,6 +14,8 @@ const BufferLen = 64<<10 + 64
 // Endpoint is one UD queue pair, the RC queue pairs beside it, and the single
 // receive queue that they all share.
 type Endpoint interface {
+	Dialer
+
 	// QPN is the UD queue pair's number. It never changes.
 	QPN() wire.QPN
 	// Bind puts the endpoint in a partition and lets it send and receive
@@ -105,12 +107,15 @@ type ConnParams struct {
 	Sends bool
 }
 
-// Dialer is an Endpoint that can have the kernel's connection manager make the
+// Dialer is the part of an Endpoint that has the kernel's rdma_cm make the
 // handshake. The outcome arrives as EventEstablished, EventRejected or
 // EventConnFailed; Connect is not called, and Close disconnects.
 type Dialer interface {
-	// CanDial returns nil, or why Dial cannot work on this port.
+	// CanDial returns nil, or why Dial cannot work on this port. It looks afresh
+	// each time, so it notices a module that was loaded since. It may block, and
+	// is safe on a helper goroutine while the loop uses the endpoint.
 	CanDial() error
+	// Dial starts a connection. It needs no earlier call of CanDial.
 	Dial(path Path, serviceID uint64, private []byte) (Conn, error)
 }
 
@@ -159,7 +164,8 @@ type Event struct {
 type EventKind uint8
 
 const (
-	// EventPortChanged: state, MTU, LID, GID or P_Key table. Read Info again.
+	// EventPortChanged: the state, MTU, LID, GID, subnet manager or P_Key table
+	// may have changed. Call Port.Info.
 	EventPortChanged EventKind = iota + 1
 	// EventReregister: the subnet manager is new or has forgotten our joins.
 	EventReregister

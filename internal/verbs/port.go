@@ -1,22 +1,38 @@
-// Package verbs is the seam between IPoIB and an adapter. It is cut at
-// messages: registered memory, receive rings and sockets stay behind it.
+// Package verbs is the adapter interface: what IPoIB needs of an HCA or of the
+// embedded adapter. It passes whole messages, and hides work requests, memory
+// registration and sockets.
 //
-// Nothing here is safe for concurrent use. One goroutine drives an Endpoint
-// and all that it made, in turns: sleep on Files until Deadline, Poll, Send,
-// Flush.
+// One goroutine, the loop, drives an Endpoint and all that it made, in turns:
+// sleep on Files until Deadline, Poll, Send, Flush. Only Port.Info and
+// Endpoint.CanDial may be called from another goroutine meanwhile.
 package verbs
 
 import (
+	"errors"
 	"math/rand/v2"
+	"net/netip"
 
 	"ipoibd/internal/stats"
 	"ipoibd/internal/wire"
 )
 
+// ErrNotEmbedded is a real adapter's answer to a setting of the embedded one.
+var ErrNotEmbedded = errors.New("peers and allowed sources are for the embedded adapter: remove them, or choose an underlay")
+
 // Port is one port of an adapter.
 type Port interface {
-	// Info reads the port's present facts. It may make system calls.
+	// Info reads the port's present attributes. It may scan sysfs, so it belongs
+	// on a helper goroutine, and is safe there while the loop uses the endpoint.
+	//
+	// The endpoint does no such reading itself, and may work from the P_Key and
+	// GID tables that Info last read. So call Info after every EventPortChanged,
+	// and Bind only after that.
 	Info() (PortInfo, error)
+	// SetPeers names the hosts that get a unicast copy of each multicast packet,
+	// and the sources that are accepted beside those and the underlay's subnets.
+	// A real adapter returns ErrNotEmbedded unless both lists are empty. It does
+	// not block, and belongs on the loop.
+	SetPeers(peers []netip.Addr, allow []netip.Prefix) error
 	// Open makes the port's one endpoint. The port need not be active.
 	Open(Config) (Endpoint, error)
 	// Close frees the port. Close its endpoint first.

@@ -42,11 +42,12 @@ func (e *endpoint) NewAddress(path verbs.Path, qpn wire.QPN) (verbs.Address, err
 // renew makes the handle, in place of any that there was.
 func (a *address) renew() (err error) {
 	_ = a.handle.Destroy()
-	a.handle, a.gidIndex, a.renewAt = 0, a.e.port.gid.Index, a.e.now.Add(hopPause)
+	state := a.e.port.state()
+	a.handle, a.gidIndex, a.renewAt = 0, state.gid.Index, a.e.now.Add(hopPause)
 	if err := a.e.checkNextHop(a.path.DGID); err != nil {
 		return err
 	}
-	a.handle, err = a.e.device.NewAH(a.e.port.addressAttr(a.path))
+	a.handle, err = a.e.device.NewAH(state.addressAttr(a.path))
 	return err
 }
 
@@ -55,17 +56,17 @@ func (a *address) Send(head, body []byte) bool { return a.send(head, body, false
 func (a *address) SendControl(message []byte) bool { return a.send(message, nil, true) }
 
 func (a *address) send(head, body []byte, control bool) bool {
-	e := a.e
+	e, state := a.e, a.e.port.state()
 	usable := e.dead == nil && e.ud.bound && !a.closed
 	// A RoCE address that is removed and added again gets another index.
-	if usable && (a.gidIndex != e.port.gid.Index || a.handle == 0 && !e.now.Before(a.renewAt)) {
+	if usable && (a.gidIndex != state.gid.Index || a.handle == 0 && !e.now.Before(a.renewAt)) {
 		if a.inFlight > 0 {
 			return e.refuse()
 		}
 		_ = a.renew()
 	}
 	// Hardware would stop the whole queue pair for one oversized datagram.
-	if !usable || a.handle == 0 || len(head)+len(body) > min(a.path.MTU, mtuBytes(e.port.attr.ActiveMTU)) {
+	if !usable || a.handle == 0 || len(head)+len(body) > min(a.path.MTU, mtuBytes(state.attr.ActiveMTU)) {
 		e.stats.Drop(stats.DropSendFailed)
 		return true
 	}

@@ -118,7 +118,7 @@ func (a *agent) Send(to verbs.Path, message []byte) error {
 }
 
 func (a *agent) address(to verbs.Path) umad.Address {
-	p := a.e.port
+	p := a.e.port.state()
 	index := a.e.ud.pkeyIndex
 	if a.class == mad.ClassSA || !a.e.ud.bound {
 		index, _ = p.pkeyIndex(wire.DefaultPKey)
@@ -159,7 +159,7 @@ func (e *endpoint) readMADs() {
 			continue
 		}
 		source := verbs.Source{GID: from.GID, QPN: from.QPN}
-		if !e.port.isRoCE() {
+		if !e.port.state().isRoCE() {
 			source.LID, source.SL = from.LID, from.SL
 		}
 		e.batch.MADs = append(e.batch.MADs, verbs.MAD{Data: slices.Clone(message), Source: source})

@@ -104,7 +104,7 @@ func (c *conn) Connect(p verbs.ConnParams) error {
 	if err != nil {
 		return err
 	}
-	if limit := mtuBytes(e.port.attr.ActiveMTU); p.Path.MTU > limit {
+	if limit := mtuBytes(e.port.state().attr.ActiveMTU); p.Path.MTU > limit {
 		return fmt.Errorf("the path's MTU is %d, but that of %s only %d", p.Path.MTU, e.port, limit)
 	}
 	if err := e.checkNextHop(p.Path.DGID); err != nil {
@@ -117,7 +117,7 @@ func (c *conn) Connect(p verbs.ConnParams) error {
 	}
 	attr := ibv.QPAttr{
 		State:       ibv.StateRTR,
-		Address:     e.port.addressAttr(p.Path),
+		Address:     e.port.state().addressAttr(p.Path),
 		PathMTU:     mtu,
 		RemoteQPN:   uint32(p.RemoteQPN),
 		RecvPSN:     p.RecvPSN & psnMask,

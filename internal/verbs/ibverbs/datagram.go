@@ -69,10 +69,8 @@ func (e *endpoint) Bind(pkey wire.PKey, qkey uint32) error {
 	if e.dead != nil {
 		return e.dead
 	}
-	if err := e.port.refresh(); err != nil {
-		return fmt.Errorf("cannot query %s: %w", e.port, err)
-	}
-	index, err := e.port.pkeyIndex(pkey)
+	state := e.port.state()
+	index, err := state.pkeyIndex(pkey)
 	if err != nil {
 		return err
 	}
@@ -90,7 +88,7 @@ func (e *endpoint) Bind(pkey wire.PKey, qkey uint32) error {
 	} else if err != nil {
 		return fmt.Errorf("cannot put %s in partition %s: %w", e.port, pkey.Full(), err)
 	}
-	ud.pkey, ud.pkeyIndex, ud.qkey = e.port.pkeys[index], index, qkey
+	ud.pkey, ud.pkeyIndex, ud.qkey = state.pkeys[index], index, qkey
 	return nil
 }
 

@@ -21,28 +21,42 @@ type dial struct {
 	private []byte
 }
 
-func (e *endpoint) CanDial() (err error) {
+// CanDial touches nothing that the loop changes, so it is safe beside it.
+func (e *endpoint) CanDial() error {
+	file, err := e.port.openUCMA()
+	if err != nil {
+		return err
+	}
+	return file.Close()
+}
+
+// openUCMA opens rdma_cm's device file, or says what is missing.
+func (p *port) openUCMA() (*ucma.File, error) {
 	switch {
-	case e.dead != nil:
-		return e.dead
-	case e.ucma != nil:
-		return nil
-	case e.port.isRoCE():
-		return fmt.Errorf("%s is a RoCE port, and the kernel connects by GID only on InfiniBand", e.port)
+	case p.state().isRoCE():
+		return nil, fmt.Errorf("%s is a RoCE port, and the kernel connects by GID only on InfiniBand", p)
 	case !sysfs.sub("class", "misc", "rdma_cm").exists():
-		return errors.New("the kernel's connection manager is not open to user space; run `modprobe rdma_ucm`")
+		return nil, errors.New("the kernel's connection manager is not open to user space; run `modprobe rdma_ucm`")
 	}
 	path := filepath.Join(deviceFiles, "rdma_cm")
-	if e.ucma, err = ucma.Open(path); err != nil {
-		return explainFile(path, err)
+	file, err := ucma.Open(path)
+	if err != nil {
+		return nil, explainFile(path, err)
 	}
-	e.watch(e.ucma.Fd(), e.readDialEvents)
-	return nil
+	return file, nil
 }
 
 func (e *endpoint) Dial(path verbs.Path, serviceID uint64, private []byte) (verbs.Conn, error) {
-	if err := e.CanDial(); err != nil {
-		return nil, err
+	if e.dead != nil {
+		return nil, e.dead
+	}
+	if e.ucma == nil {
+		file, err := e.port.openUCMA()
+		if err != nil {
+			return nil, err
+		}
+		e.ucma = file
+		e.watch(file.Fd(), e.readDialEvents)
 	}
 	if _, err := mtuCode(path.MTU); err != nil {
 		return nil, err
@@ -51,8 +65,8 @@ func (e *endpoint) Dial(path verbs.Path, serviceID uint64, private []byte) (verb
 	if err != nil {
 		return nil, err
 	}
-	path.SLID = cmp.Or(path.SLID, wire.LID(e.port.attr.LID))
-	route := ucma.Route{SGID: e.port.gid.GID, Path: path, PKey: e.ud.pkey, ServiceID: serviceID}
+	path.SLID = cmp.Or(path.SLID, wire.LID(e.port.state().attr.LID))
+	route := ucma.Route{SGID: e.port.state().gid.GID, Path: path, PKey: e.ud.pkey, ServiceID: serviceID}
 	id, err := e.ucma.Resolve(route)
 	if err != nil {
 		c.Close()

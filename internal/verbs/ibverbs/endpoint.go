@@ -53,14 +53,15 @@ type endpoint struct {
 	batch   verbs.Batch
 }
 
-var _ verbs.Dialer = (*endpoint)(nil)
-
 func (p *port) Open(c verbs.Config) (verbs.Endpoint, error) {
 	if p.device == nil {
 		return nil, errClosed
 	}
 	if p.endpoint != nil {
 		return nil, fmt.Errorf("%s has an endpoint already", p)
+	}
+	if _, err := p.Info(); err != nil {
+		return nil, err
 	}
 	sizes, err := fit(c, p.limits)
 	if err != nil {
@@ -85,6 +86,7 @@ func (p *port) Open(c verbs.Config) (verbs.Endpoint, error) {
 		spread = c.Rand.Uint32()
 	}
 	p.endpoint = e
+	p.watched.Store(true)
 	if err := e.open(spread); err != nil {
 		_ = e.Close()
 		return nil, fmt.Errorf("cannot use %s: %w", p, explainLocked(err, sizes.locked(0)))
@@ -98,7 +100,7 @@ func (e *endpoint) open(spread uint32) (err error) {
 	}
 	e.watch(e.channel.Fd(), e.readChannel)
 	e.watch(e.device.EventFd(), e.readDeviceEvents)
-	if e.port.isRoCE() {
+	if e.port.state().isRoCE() {
 		if err := e.watchEthernet(); err != nil {
 			return err
 		}
@@ -202,6 +204,8 @@ func (e *endpoint) Close() error {
 	}
 	e.awaitDatagrams()
 	e.port.endpoint, e.dead, e.events = nil, errClosed, nil
+	e.port.watched.Store(false)
+	e.port.tablesCurrent.Store(false)
 	errs := []error{e.ethernet.close()}
 	if e.ucma != nil {
 		errs = append(errs, e.ucma.Close())

@@ -8,7 +8,6 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"ipoibd/internal/verbs"
 	"ipoibd/internal/verbs/ibverbs/ibv"
 )
 
@@ -19,6 +18,9 @@ const roceOverhead = 40 + 8 + 12 + 8 + 4
 type ethernet struct{ index, mtu int }
 
 func findEthernet(name string) ethernet {
+	if name == "" {
+		return ethernet{}
+	}
 	link, err := netlink.LinkByName(name)
 	if err != nil {
 		return ethernet{}
@@ -37,10 +39,7 @@ func (d ethernet) carried(code uint32) uint32 {
 
 // ethernetWatch hears of changes to links. A RoCE port's MTU follows that of its
 // Ethernet device, and no driver raises an event for that.
-type ethernetWatch struct {
-	fd  int
-	mtu int // as last announced
-}
+type ethernetWatch struct{ fd int }
 
 func (e *endpoint) watchEthernet() error {
 	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, unix.NETLINK_ROUTE)
@@ -51,20 +50,13 @@ func (e *endpoint) watchEthernet() error {
 	if err != nil {
 		return fmt.Errorf("cannot watch the Ethernet device: %w", err)
 	}
-	e.ethernet.mtu = findEthernet(e.port.gid.Netdev).mtu
-	e.watch(fd, e.readEthernetNews)
+	e.watch(fd, e.readEthernetEvents)
 	return nil
 }
 
-func (e *endpoint) readEthernetNews() {
-	if !e.ethernet.heardOf(e.port.ethernet.index) {
-		return
-	}
-	// Asking also waits until the change, and so the driver's part in it, is over.
-	if mtu := findEthernet(e.port.gid.Netdev).mtu; mtu != e.ethernet.mtu {
-		e.ethernet.mtu, e.port.stale = mtu, true
-		_ = e.port.refresh() // the event's receiver reads the port too
-		e.events = append(e.events, verbs.Event{Kind: verbs.EventPortChanged})
+func (e *endpoint) readEthernetEvents() {
+	if e.ethernet.heardOf(e.port.state().ethernet.index) {
+		e.portChanged()
 	}
 }
 

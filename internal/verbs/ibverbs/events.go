@@ -38,18 +38,20 @@ func (e *endpoint) readDeviceEvents() {
 			e.die(errors.New("the adapter reported an error in a shared queue"))
 		}
 	}
-	if !changed && !reregister {
-		return
-	}
-	// Not every adapter reports that the subnet manager has moved.
-	before := e.port.attr
-	e.port.stale = true
-	if e.port.refresh() != nil || changed || e.port.attr.SMLID != before.SMLID || e.port.attr.SMSL != before.SMSL {
-		e.events = append(e.events, verbs.Event{Kind: verbs.EventPortChanged})
+	// Not every adapter reports that the subnet manager has moved, so a request
+	// to reregister counts as a change too.
+	if changed || reregister {
+		e.portChanged()
 	}
 	if reregister {
 		e.events = append(e.events, verbs.Event{Kind: verbs.EventReregister})
 	}
+}
+
+// portChanged asks the caller to read the port, which is too slow for the loop.
+func (e *endpoint) portChanged() {
+	e.port.tablesCurrent.Store(false)
+	e.events = append(e.events, verbs.Event{Kind: verbs.EventPortChanged})
 }
 
 func (e *endpoint) queuePairStopped(event ibv.Event) {

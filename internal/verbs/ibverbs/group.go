@@ -44,11 +44,11 @@ func (e *endpoint) Attach(path verbs.Path) error {
 	e.groups[key] = g
 	// Attaching sends no IGMP or MLD, so neither a switch nor the host's own IP
 	// stack, which software RoCE lies behind, would pass the group on.
-	if e.port.isRoCE() {
+	if e.port.state().isRoCE() {
 		var err error
-		if g.socket, err = joinIPGroup(key.mgid.Addr(), e.port.gid.Netdev); err != nil {
+		if g.socket, err = joinIPGroup(key.mgid.Addr(), e.port.state().gid.Netdev); err != nil {
 			e.leave(key)
-			return fmt.Errorf("cannot join %s on %q, the Ethernet device of %s: %w", key.mgid.Addr(), e.port.gid.Netdev, e.port, err)
+			return fmt.Errorf("cannot join %s on %q, the Ethernet device of %s: %w", key.mgid.Addr(), e.port.state().gid.Netdev, e.port, err)
 		}
 	}
 	return nil

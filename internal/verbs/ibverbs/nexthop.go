@@ -37,7 +37,7 @@ type nextHops struct{ pausedUntil time.Time }
 
 // checkNextHop fails if the kernel would sleep over a destination.
 func (e *endpoint) checkNextHop(to wire.GID) error {
-	p := e.port
+	p := e.port.state()
 	if !p.isRoCE() || to.IsMulticast() || p.ethernet.index == 0 {
 		return nil
 	}

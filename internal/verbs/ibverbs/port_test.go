@@ -36,7 +36,7 @@ func TestChooseRoCEGID(t *testing.T) {
 }
 
 func TestPKeyIndexPrefersFullMembership(t *testing.T) {
-	p := &port{pkeys: []wire.PKey{0x7fff, 0x0001, 0, 0x8001}}
+	p := &portState{pkeys: []wire.PKey{0x7fff, 0x0001, 0, 0x8001}}
 	for pkey, want := range map[wire.PKey]int{0xffff: 0, 0x0001: 3, 0x8002: -1, 0x8000: -1} {
 		if index, err := p.pkeyIndex(pkey); (err != nil) != (want < 0) || err == nil && int(index) != want {
 			t.Errorf("%v: got %d, %v", pkey, index, err)
@@ -46,7 +46,7 @@ func TestPKeyIndexPrefersFullMembership(t *testing.T) {
 
 func TestAddressAttr(t *testing.T) {
 	path := verbs.Path{DGID: gid("fe80::2"), DLID: 9, SLID: 0x13, SL: 1, Rate: 16}
-	p := &port{number: 2, attr: ibv.PortAttr{LMC: 2}}
+	p := &portState{portID: portID{number: 2}, attr: ibv.PortAttr{LMC: 2}}
 	want := ibv.AddressAttr{DLID: 9, PathBits: 3, SL: 1, Rate: 16, Port: 2}
 	if got := p.addressAttr(path); got != want {
 		t.Errorf("with an LMC, got %+v", got)
@@ -67,7 +67,7 @@ func TestAddressAttr(t *testing.T) {
 }
 
 func TestADriverWithoutMulticastGetsARemedy(t *testing.T) {
-	p := &port{name: "bnxt_re0", number: 1}
+	p := &port{portID: portID{"bnxt_re0", 1}}
 	for errno, want := range map[unix.Errno]bool{unix.EOPNOTSUPP: true, unix.ENOSYS: true, unix.ENOMEM: false} {
 		if err := p.explainAttach(gid("ff02::1"), errno); strings.Contains(err.Error(), "--underlay") != want {
 			t.Errorf("%v: got %q", errno, err)

@@ -231,14 +231,14 @@ func (e *endpoint) receiveDatagram(wc *ibv.Completion) {
 		return
 	}
 	source := verbs.Source{QPN: wire.QPN(wc.SourceQPN) & wire.MulticastQPN}
-	roce := e.port.isRoCE()
+	roce := e.port.state().isRoCE()
 	if !roce {
 		source.LID, source.SL = wire.LID(wc.SourceLID), wc.SL
 	}
 	if wc.Flags&ibv.CompletionGRH != 0 {
 		var to wire.GID
 		source.GID, to = parseGRH((*[grhLen]byte)(buffer), roce)
-		if source.QPN == e.ud.number && source.GID == e.port.gid.GID && to.IsMulticast() {
+		if source.QPN == e.ud.number && source.GID == e.port.state().gid.GID && to.IsMulticast() {
 			return
 		}
 	}

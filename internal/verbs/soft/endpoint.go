@@ -32,7 +32,10 @@ const (
 // overdue is a deadline that has passed on any clock.
 var overdue = time.Time{}.Add(1)
 
-var errClosed = errors.New("the endpoint is closed")
+var (
+	errClosed = errors.New("the endpoint is closed")
+	errNoDial = errors.New("the embedded adapter has no kernel connection manager")
+)
 
 // endpoint implements verbs.Endpoint.
 type endpoint struct {
@@ -70,11 +73,10 @@ type endpoint struct {
 }
 
 func newEndpoint(p *Port, config verbs.Config) (*endpoint, error) {
-	_, err := p.Info() // for the subnets
+	_, err := p.refresh()
 	if err != nil {
 		return nil, err
 	}
-	p.changed = false
 	e := &endpoint{
 		port: p, link: p.link, counters: config.Stats, random: config.Rand,
 		groups: map[netip.Addr]int{}, agents: map[uint8]*agent{}, conns: map[wire.QPN]*conn{},
@@ -114,6 +116,10 @@ func (e *endpoint) freeQPN() wire.QPN {
 func (e *endpoint) QPN() wire.QPN   { return e.qpn }
 func (e *endpoint) Buffer() []byte  { return e.memory.Buffer() }
 func (e *endpoint) QueuePairs() int { return 1 + len(e.conns) }
+
+func (e *endpoint) CanDial() error { return errNoDial }
+
+func (e *endpoint) Dial(verbs.Path, uint64, []byte) (verbs.Conn, error) { return nil, errNoDial }
 
 func (e *endpoint) Files() []int {
 	if e.gone {
@@ -162,13 +168,14 @@ func (e *endpoint) Poll(ready uint, now time.Time) *verbs.Batch {
 }
 
 func (e *endpoint) followPort() {
-	if _, err := e.port.Info(); err != nil {
+	changed, err := e.port.refresh()
+	if err != nil {
 		e.gone = true
 		e.report(verbs.Event{Kind: verbs.EventFatal, Err: err})
 		return
 	}
-	if e.port.changed {
-		e.port.changed, e.out.trainsWork = false, e.link.TakesTrains()
+	if changed {
+		e.out.trainsWork = e.link.TakesTrains()
 		e.report(verbs.Event{Kind: verbs.EventPortChanged})
 	}
 }

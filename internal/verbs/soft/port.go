@@ -9,6 +9,7 @@ import (
 	"hash/fnv"
 	"net/netip"
 	"slices"
+	"sync"
 
 	"ipoibd/internal/verbs"
 	"ipoibd/internal/verbs/soft/roce"
@@ -25,8 +26,11 @@ type Port struct {
 	link     underlay.Link
 	addr     netip.Addr
 	endpoint *endpoint
-	last     verbs.PortInfo // as last read
-	changed  bool           // it has differed since the last EventPortChanged
+
+	// Info shares these with the loop. Nobody blocks while holding mu.
+	mu      sync.Mutex
+	last    verbs.PortInfo // as last read
+	changed bool           // it has differed since the last EventPortChanged
 
 	peers   []netip.Addr // sorted, and without addr
 	allow   []netip.Prefix
@@ -46,9 +50,8 @@ func Open(name string) (*Port, error) {
 // New makes a port that owns the given link.
 func New(link underlay.Link) *Port { return &Port{link: link, addr: link.Addr()} }
 
-// SetPeers names the hosts that get a copy of each group packet, and the
-// sources that are heard beside those and the underlay's subnets. The port's
-// own address may be among the peers, so that a cluster can share one list.
+// SetPeers implements verbs.Port. The port's own address may be among the
+// peers, so that a cluster can share one list.
 func (p *Port) SetPeers(peers []netip.Addr, allow []netip.Prefix) error {
 	var others []netip.Addr
 	for _, peer := range peers {
@@ -98,11 +101,32 @@ func (p *Port) hears(source netip.Addr) bool {
 
 // Info implements verbs.Port.
 func (p *Port) Info() (verbs.PortInfo, error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
 	state, err := p.link.State()
 	if err != nil {
 		return verbs.PortInfo{}, err
 	}
+	return p.describe(state), nil
+}
+
+// refresh gives the source filter the underlay's subnets, and reports whether
+// the port's attributes have changed since the last call.
+func (p *Port) refresh() (changed bool, err error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	state, err := p.link.State()
+	if err != nil {
+		return false, err
+	}
 	p.subnets = state.Subnets
+	p.describe(state)
+	changed, p.changed = p.changed, false
+	return changed, nil
+}
+
+// describe turns the underlay's state into a port's attributes, and records them.
+func (p *Port) describe(state underlay.State) verbs.PortInfo {
 	info := verbs.PortInfo{
 		Device: state.Name, Number: 1, Embedded: true, LinkLayer: verbs.Ethernet,
 		State: verbs.PortDown, Phys: verbs.PhysDisabled, MTU: roce.MaxMTU,
@@ -116,10 +140,11 @@ func (p *Port) Info() (verbs.PortInfo, error) {
 	} else if state.Enabled {
 		info.Phys = verbs.PhysPolling
 	}
-	// Any reading counts, or a caller who saw a passing state would keep it.
+	// A caller of Info may have seen a transient state that the loop missed. It
+	// needs an event too, so every reading is compared with the one before.
 	p.changed = p.changed || info.Phys != p.last.Phys || info.MTU != p.last.MTU || info.Device != p.last.Device
 	p.last = info
-	return info, nil
+	return info
 }
 
 // guid derives a locally administered GUID, the same at every start.

@@ -4,7 +4,7 @@
 //
 // Endpoints on a fabric have no files. Their Deadline includes the arrival of
 // the next packet, so a driver polls each endpoint when its Deadline is due.
-// One goroutine drives a fabric and all its ports.
+// One goroutine drives a fabric and all its ports, but any may call Port.Info.
 package fabric
 
 import (
@@ -12,6 +12,7 @@ import (
 	"math/rand/v2"
 	"net/netip"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"ipoibd/internal/verbs/soft"
@@ -64,8 +65,8 @@ type Fabric struct {
 
 // host is what outlives the closing of a port.
 type host struct {
-	mtu  int
-	down bool
+	mtu  atomic.Int64 // Port.Info reads these two, on any goroutine
+	down atomic.Bool
 	side int
 	link *link // nil while the port is closed
 }
@@ -101,7 +102,8 @@ func (f *Fabric) Link(addr netip.Addr) (underlay.Link, error) {
 
 func (f *Fabric) host(addr netip.Addr) *host {
 	if f.hosts[addr] == nil {
-		f.hosts[addr] = &host{mtu: DefaultMTU}
+		f.hosts[addr] = new(host)
+		f.hosts[addr].mtu.Store(DefaultMTU)
 	}
 	return f.hosts[addr]
 }
@@ -119,13 +121,13 @@ func (f *Fabric) Deliverable(addr netip.Addr, now time.Time) bool { return when.
 
 // SetMTU sets a host's Ethernet MTU. Longer packets neither leave nor reach it.
 func (f *Fabric) SetMTU(addr netip.Addr, mtu int) {
-	f.host(addr).mtu = mtu
+	f.host(addr).mtu.Store(int64(mtu))
 	f.announce(addr)
 }
 
 // SetUp gives or takes a host's carrier.
 func (f *Fabric) SetUp(addr netip.Addr, up bool) {
-	f.host(addr).down = !up
+	f.host(addr).down.Store(!up)
 	f.announce(addr)
 }
 

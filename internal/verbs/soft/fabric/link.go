@@ -54,7 +54,7 @@ func (l *link) State() (underlay.State, error) {
 		subnet = netip.PrefixFrom(l.addr, 8)
 	}
 	return underlay.State{
-		Name: "fabric", Enabled: true, Usable: !l.host.down, MTU: l.host.mtu,
+		Name: "fabric", Enabled: true, Usable: !l.host.down.Load(), MTU: int(l.host.mtu.Load()),
 		Subnets: []netip.Prefix{subnet.Masked()},
 	}, nil
 }
@@ -65,7 +65,7 @@ func (l *link) passes(size int) bool {
 	if l.addr.Is4() {
 		headers = 20 + 8
 	}
-	return !l.host.down && headers+size <= l.host.mtu
+	return !l.host.down.Load() && headers+size <= int(l.host.mtu.Load())
 }
 
 func (l *link) Send(trains []underlay.Train, now time.Time) (int, error) {

@@ -122,8 +122,7 @@ func (d *device) state() (State, error) {
 		return State{}, err
 	}
 	attrs := link.Attrs()
-	d.name = attrs.Name
-	s := State{Name: d.name, Enabled: attrs.RawFlags&unix.IFF_UP != 0, MTU: attrs.MTU}
+	s := State{Name: attrs.Name, Enabled: attrs.RawFlags&unix.IFF_UP != 0, MTU: attrs.MTU}
 	for _, a := range addresses {
 		if addrOf(a.IP).Is4() != d.addr.Is4() {
 			continue
