@@ -14,7 +14,7 @@ import (
 	"sync"
 
 	"ipoibd/internal/control"
-	host "ipoibd/internal/host/netdev"
+	"ipoibd/internal/netns"
 	"ipoibd/internal/tunable"
 	"ipoibd/ipoib"
 )
@@ -135,11 +135,11 @@ func (d *Daemon) listen() error {
 		}
 		return err
 	}
-	err := host.InNamespace(d.config.Netns, func() error {
-		d.watcher.namespace = currentNamespace()
+	err := netns.Do(d.config.Netns, func() error {
+		d.watcher.namespace = netns.CurrentID()
 		return serve(control.Here)
 	})
-	if err != nil || d.config.Netns == "" || os.SameFile(d.watcher.namespace, currentNamespace()) {
+	if err != nil || d.config.Netns == "" || d.watcher.namespace.Is(netns.CurrentID()) {
 		return err
 	}
 	return serve(control.Away)

@@ -10,6 +10,7 @@ import (
 
 	"github.com/fsnotify/fsnotify"
 
+	"ipoibd/internal/netns"
 	"ipoibd/internal/tunable"
 )
 
@@ -20,7 +21,7 @@ const settleTime = 150 * time.Millisecond
 // namespace. They share an inotify instance, of which a user has only 128.
 type watcher struct {
 	daemon    *Daemon
-	namespace os.FileInfo
+	namespace netns.ID
 	notify    *fsnotify.Watcher
 	done      chan struct{}
 
@@ -38,7 +39,7 @@ func (w *watcher) start() {
 		w.daemon.logger.Warn("saving the tunable file will not apply it: raise fs.inotify.max_user_instances, or use `ipoibd sysctl -p`", "error", err)
 		return
 	}
-	w.namespaceNames = namesOf(w.namespace)
+	w.namespaceNames = w.namespace.Names()
 	w.aim()
 	w.daemon.fileSaved() // In case it was saved since the daemon read it.
 	go w.run()
@@ -79,8 +80,11 @@ func (w *watcher) run() {
 	}
 }
 
+// checkNamespace stops the daemon when `ip netns delete` has left the namespace
+// with no name and no user. A kernel interface would go with its namespace, but
+// the daemon would keep it alive, out of every command's reach.
 func (w *watcher) checkNamespace() {
-	if w.namespaceNames = namesOf(w.namespace); len(w.namespaceNames) == 0 && !isInhabited(w.namespace) {
+	if w.namespaceNames = w.namespace.Names(); len(w.namespaceNames) == 0 && !w.namespace.InUse() {
 		w.daemon.logger.Info("the network namespace was deleted, so the interface goes too")
 		_ = w.daemon.Down() // Close reports its error.
 	}
