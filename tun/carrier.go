@@ -15,7 +15,9 @@ const (
 
 // SetCarrier tells the host whether the link can carry packets. Turning it on
 // waits, briefly, until the kernel has started to use the link. Kernels before
-// 5.0 cannot be told, and always show a carrier.
+// 5.0 lack TUNSETCARRIER, and always show a carrier.
+//
+// It touches no counter or buffer, so it may run beside Read, Write and Flush.
 func (d *Device) SetCarrier(on bool) error {
 	value := 0
 	if on {
@@ -36,8 +38,8 @@ func (d *Device) SetCarrier(on bool) error {
 	return nil
 }
 
-// awaitRunning waits for the kernel's worker that acts on a new carrier. Until
-// that has run, whatever the host sends is dropped.
+// awaitRunning waits for the kernel's linkwatch worker to act on a new carrier. Until
+// then, whatever the host sends is dropped.
 func (d *Device) awaitRunning() {
 	var self unix.Ifreq
 	if unix.IoctlIfreq(d.fd, unix.TUNGETIFF, &self) != nil {
@@ -50,7 +52,7 @@ func (d *Device) awaitRunning() {
 		}
 		if flags.Uint16()&unix.IFF_RUNNING != 0 {
 			// The worker sets the flag before it starts the queue. An ethtool
-			// request needs the lock that it holds throughout.
+			// request waits for the RTNL lock, which the worker holds throughout.
 			_, _ = unix.IoctlGetEthtoolDrvinfo(d.socket, self.Name())
 			return
 		}

@@ -3,11 +3,10 @@ package tun
 import (
 	"errors"
 	"fmt"
-	"strings"
 
 	"golang.org/x/sys/unix"
-	wgtun "golang.zx2c4.com/wireguard/tun"
 
+	"ipoibd/internal/api"
 	"ipoibd/internal/packet"
 	"ipoibd/internal/stats"
 )
@@ -24,18 +23,18 @@ const (
 )
 
 // Open makes a TUN device in the calling thread's network namespace, with every
-// offload that the kernel has. The link is down and has no carrier. A link that
+// offload that the kernel has. The interface is down and has no carrier. One that
 // exists already is never taken over.
 func Open(name string, counters *stats.Set) (*Device, error) {
 	return open(clonePath, name, allOffloads, counters)
 }
 
-// open asks only for the wanted offloads, and with none for no virtio header.
+// open asks only for the wanted offloads. With none, the device has no virtio header.
 func open(path, name string, wanted int, counters *stats.Set) (*Device, error) {
 	if err := CheckName(name); err != nil {
 		return nil, err
 	}
-	fd, err := unix.Open(path, unix.O_RDWR|unix.O_CLOEXEC, 0)
+	fd, err := unix.Open(path, unix.O_RDWR|unix.O_NONBLOCK|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return nil, explainOpen(path, err)
 	}
@@ -52,11 +51,6 @@ func open(path, name string, wanted int, counters *stats.Set) (*Device, error) {
 		defer d.Close()
 		return nil, d.explainAttach(name, err)
 	}
-	if d.headerLen > 0 && !d.setOffloads(offloadChecksum|offloadTCP) {
-		// wireguard/tun insists on these wherever there is a header.
-		d.Close()
-		return open(path, name, 0, counters)
-	}
 	if err := d.configure(wanted); err != nil {
 		d.Close()
 		return nil, fmt.Errorf("cannot set up %s: %w", name, err)
@@ -69,8 +63,8 @@ func hasVirtioHeader(fd int) bool {
 	return err == nil && features&unix.IFF_VNET_HDR != 0
 }
 
-// attach makes the link. wireguard/tun's CreateTUN would do that too, but would
-// also take over a persistent device of the same name.
+// attach creates the interface. IFF_TUN_EXCL keeps it from taking over a persistent
+// device of the same name.
 func (d *Device) attach(name string) error {
 	request, err := unix.NewIfreq(name)
 	if err != nil {
@@ -88,30 +82,16 @@ func (d *Device) attach(name string) error {
 	return err
 }
 
+// configure turns on as many of the wanted offloads as the kernel grants.
 func (d *Device) configure(wanted int) error {
-	// The library makes the device non-blocking and turns its offloads on. It
-	// gets a duplicate, closed at once, because it registers the descriptor with
-	// Go's poller, where every packet would wake one of the runtime's threads.
-	duplicate, err := unix.FcntlInt(uintptr(d.fd), unix.F_DUPFD_CLOEXEC, 0)
-	if err != nil {
-		return err
-	}
-	library, _, err := wgtun.CreateUnmonitoredTUNFromFD(duplicate)
-	if err != nil {
-		return err
-	}
-	if err := library.Close(); err != nil {
-		return err
-	}
 	if d.headerLen > 0 {
-		// It does not ask for ECN, nor tell what it was granted.
 		granted := 0
 		for _, group := range []int{offloadChecksum, offloadTCP, offloadECN, offloadUDP} {
 			if wanted&group != 0 && d.setOffloads(granted|group) {
 				granted |= group
 			}
 		}
-		// A kernel takes the kinds of super-packet that it can give.
+		// A kernel accepts the same kinds of GSO packet that it can send.
 		d.merger.TCP, d.merger.UDP = granted&offloadTCP != 0, granted&offloadUDP != 0
 	}
 	return d.SetCarrier(false) // older kernels ignore IFF_NO_CARRIER
@@ -122,20 +102,7 @@ func (d *Device) setOffloads(offloads int) bool {
 }
 
 // CheckName says why name cannot be an interface's, if it cannot.
-func CheckName(name string) error {
-	forbidden := func(r rune) bool { return r <= ' ' || r > '~' || strings.ContainsRune("/:%", r) }
-	switch {
-	case name == "":
-		return errors.New("the interface name is empty; give one such as ib0")
-	case strings.ContainsFunc(name, forbidden):
-		return fmt.Errorf("%q cannot name an interface; use printable ASCII without spaces, '/', ':' or '%%', such as ib0", name)
-	case len(name) >= unix.IFNAMSIZ:
-		return fmt.Errorf("the interface name %q is too long; use at most %d characters", name, unix.IFNAMSIZ-1)
-	case name == "." || name == ".." || name == "all" || name == "default":
-		return fmt.Errorf("the kernel reserves the name %q; choose another, such as ib0", name)
-	}
-	return nil
-}
+func CheckName(name string) error { return api.CheckName(name) }
 
 func explainOpen(path string, err error) error {
 	remedy := ""
@@ -164,7 +131,7 @@ func (d *Device) explainAttach(name string, err error) error {
 	return fmt.Errorf("an interface named %s already exists; remove it or choose another name, such as %s", name, d.otherName(name))
 }
 
-// query asks about a link in the device's namespace, which /sys may not show.
+// query asks about an interface by ioctl, since /sys may show another namespace.
 func (d *Device) query(name string, what uint) (*unix.Ifreq, error) {
 	request, err := unix.NewIfreq(name)
 	if err != nil {

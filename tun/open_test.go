@@ -12,7 +12,9 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"ipoibd/internal/host"
 	"ipoibd/internal/nstest"
+	"ipoibd/internal/packet"
 	"ipoibd/internal/stats"
 )
 
@@ -94,11 +96,34 @@ func TestDeletedLink(t *testing.T) {
 	if n, _ := unix.Poll([]unix.PollFd{{Fd: int32(d.Fd()), Events: unix.POLLIN}}, 0); n != 1 {
 		t.Error("poll does not report the deletion")
 	}
-	if _, err := d.Read(newBuffer()); !errors.Is(err, ErrGone) {
+	if _, err := d.Read(newBuffer()); !errors.Is(err, ErrGone) || !errors.Is(err, host.ErrGone) {
 		t.Errorf("Read: %v", err)
 	}
-	if err := d.SetCarrier(true); !errors.Is(err, ErrGone) {
+	if err := d.SetCarrier(true); !errors.Is(err, ErrGone) || !errors.Is(err, host.ErrGone) {
 		t.Errorf("SetCarrier: %v", err)
+	}
+}
+
+// TestSetCarrierBesideIO relies on the race detector to find shared state.
+func TestSetCarrierBesideIO(t *testing.T) {
+	enter(t)
+	d := openHost(t, allOffloads, 0, 1)
+	done := make(chan error, 1)
+	go func() {
+		var err error
+		for n := range 20 {
+			err = errors.Join(err, d.SetCarrier(n%2 == 1))
+		}
+		done <- err
+	}()
+	for buf := newBuffer(); len(done) == 0; {
+		write(d, inbound(4, packet.ProtoUDP, 100).Bytes())
+		_, err := d.Read(buf)
+		must(t, err)
+	}
+	must(t, <-done)
+	if linkNamed(t, "ib0").Attrs().RawFlags&unix.IFF_LOWER_UP == 0 {
+		t.Error("the carrier is off")
 	}
 }
 

@@ -9,7 +9,7 @@ import (
 )
 
 // The virtio header precedes each packet, in the host's byte order: a byte each
-// of flags and super-packet type, then 16 bits each of header length, segment
+// of flags and GSO type, then 16 bits each of header length, segment
 // size, checksum start and checksum offset.
 const virtioLen = 10
 
@@ -33,7 +33,7 @@ func parseVirtio(b []byte) packet.Offload {
 }
 
 // appendVirtio describes m. The kernel does not verify a checksum that is
-// marked as unfinished, and finishes it only if it forwards the packet.
+// marked NEEDS_CSUM, and completes it only if it forwards the packet.
 func appendVirtio(b []byte, m *packet.Merged) []byte {
 	var flags, kind uint8
 	if m.NeedsChecksum {
