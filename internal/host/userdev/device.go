@@ -23,11 +23,11 @@ const (
 	writeGrace = 250 * time.Millisecond
 )
 
-// errClosed is host.ErrGone in words that fit a device with no network namespace.
-type errClosed struct{}
+// closedError is host.ErrGone in words that fit a device with no network namespace.
+type closedError struct{}
 
-func (errClosed) Error() string        { return "the supplied device was closed" }
-func (errClosed) Is(target error) bool { return target == host.ErrGone }
+func (closedError) Error() string        { return "the supplied device was closed" }
+func (closedError) Is(target error) bool { return target == host.ErrGone }
 
 // device is a host.Device on top of a wireguard/tun Device.
 type device struct {
@@ -76,7 +76,7 @@ func (d *device) readPackets(snoop func(ip []byte)) error {
 		case errors.Is(err, wgtun.ErrTooManySegments):
 			d.truncated.Add(1)
 		case errors.Is(err, os.ErrClosed):
-			return errClosed{}
+			return closedError{}
 		default:
 			return fmt.Errorf("reading the supplied device: %w", err)
 		}

@@ -11,11 +11,14 @@ import (
 // outboundBytes is the size of each of the two buffers: what the loop reads in a turn.
 const outboundBytes = 256 << 10
 
+var eventfdOne = binary.NativeEndian.AppendUint64(nil, 1)
+
 // outbound is the queue from the reader to the loop. A full queue makes the reader
 // wait, which slows the stack's senders and loses nothing.
 type outbound struct {
-	eventfd  int    // readable from a push until a pop finds the queue empty
-	draining buffer // the loop's alone
+	eventfd  int     // readable from a push until a pop finds the queue empty
+	draining buffer  // the loop's alone
+	count    [8]byte // where the loop reads the eventfd into
 
 	mu         sync.Mutex
 	room       sync.Cond // tells the reader that filling was emptied
@@ -58,9 +61,7 @@ func (q *outbound) unlockAndSignal() {
 	q.signalled = true
 	q.mu.Unlock()
 	if !signalled {
-		var one [8]byte
-		binary.NativeEndian.PutUint64(one[:], 1)
-		_, _ = unix.Write(q.eventfd, one[:]) // fails only if the count overflows
+		_, _ = unix.Write(q.eventfd, eventfdOne) // fails only if the count overflows
 	}
 }
 
@@ -82,8 +83,7 @@ func (q *outbound) refill() error {
 	if q.draining.empty() && q.signalled && q.err == nil {
 		// If the reader's write is still to come, the read fails, and a later pop
 		// clears the eventfd.
-		var count [8]byte
-		_, err := unix.Read(q.eventfd, count[:])
+		_, err := unix.Read(q.eventfd, q.count[:])
 		q.signalled = err != nil
 	}
 	return q.err
