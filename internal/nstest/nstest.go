@@ -18,20 +18,20 @@ import (
 func Enter(t testing.TB) {
 	t.Helper()
 	runtime.LockOSThread()
-	home, err := netns.Get()
+	original, err := netns.Get()
 	if err != nil {
 		runtime.UnlockOSThread()
 		Unavailable(t, "cannot open the current network namespace: %v", err)
 	}
 	if err := unix.Unshare(unix.CLONE_NEWNET); err != nil {
-		home.Close()
+		original.Close()
 		runtime.UnlockOSThread()
 		Unavailable(t, "cannot make a network namespace (%v); run as root or under `unshare -Urn`", err)
 	}
 	t.Cleanup(func() {
-		defer home.Close()
-		// A thread that cannot go home stays locked, and ends with its goroutine.
-		if netns.Set(home) == nil {
+		defer original.Close()
+		// A thread that cannot return stays locked, and ends with its goroutine.
+		if netns.Set(original) == nil {
 			runtime.UnlockOSThread()
 		}
 	})

@@ -6,14 +6,14 @@ import (
 	"net/netip"
 )
 
-// minVectorLen is the least input that repays a call of the vector code.
+// minVectorLen is the shortest input for which the SIMD code is faster.
 const minVectorLen = 256
 
 // Checksum returns the one's-complement sum (RFC 1071) of initial and b, folded
-// but not inverted. Sums chain only across pieces of even length.
+// but not inverted. Only the sum of an even length may be the next call's initial.
 func Checksum(b []byte, initial uint16) uint16 {
-	// The sum is the same in either byte order but for a swap at the end, so
-	// take the order that our processors load without one.
+	// Byte order changes the sum only by a final swap, so add little-endian words,
+	// which amd64 and arm64 load directly.
 	sum := uint64(bits.ReverseBytes16(initial))
 	if len(b) >= minVectorLen && hasVectors {
 		b, sum = sumVectors(b, sum)
@@ -37,8 +37,8 @@ func pseudoSumOf(ip []byte, protocol uint8, length int) uint16 {
 	return Checksum(ip[ipv6Src:IPv6HeaderLen], fold(sum))
 }
 
-// putChecksum stores the checksum for sum in a transport header. Of the two
-// forms of zero TCP wants 0, whereas to UDP that means "no checksum".
+// putChecksum stores the checksum for sum in a transport header. A checksum of
+// zero is 0 in TCP, but 0xffff in UDP, where 0 means "no checksum".
 func putChecksum(header []byte, offset int, sum uint16) {
 	if sum == 0xffff && offset != tcpChecksum {
 		sum = 0

@@ -19,8 +19,8 @@ func sumVectors(b []byte, sum uint64) ([]byte, uint64) {
 	return b, sum
 }
 
-// biasedSumAVX2 adds up b's little-endian 16-bit words, each less 0x8000. The
-// length must be a multiple of vectorStep, from that to maxVectorLen.
+// biasedSumAVX2 adds up b's little-endian 16-bit words, each minus 0x8000. The
+// length must be a multiple of vectorStep, at most maxVectorLen and not 0.
 //
 //go:noescape
 func biasedSumAVX2(b []byte) int32

@@ -1,8 +1,9 @@
 package packet
 
-// Cutter turns a Packet into IP packets that fit a path, without copying any
-// payload. TCP becomes smaller segments and a UDP super-packet its datagrams;
-// whatever is still too large is fragmented, whether it allows that or not.
+// Cutter is software GSO. It turns a Packet into IP packets that fit the path MTU,
+// without copying any payload. TCP is cut into smaller segments, and a UDP
+// super-packet into its datagrams. Whatever is still too large is fragmented, even
+// if it has DF set or is IPv6.
 //
 // The zero value is ready. It allocates only to hold longer headers than before.
 type Cutter struct {
@@ -46,7 +47,7 @@ func (c *Cutter) Reset(p Packet, link []byte, mtu int) bool {
 	case size == 0:
 		c.fragments.start(p.Data[:l.transport], p.Data[l.transport:])
 	case !c.fragmenting && p.NeedsChecksum && l.payload(p.Data)+size == len(p.Data):
-		p.SegmentSize = 0 // a super-packet of one
+		p.SegmentSize = 0 // a super-packet with a single segment
 		return c.Reset(p, link, mtu)
 	default:
 		c.segments.start(p, l, link, size)
@@ -72,7 +73,7 @@ func segmentSize(p Packet, l layout, mtu int) int {
 func (c *Cutter) Fragmenting() bool { return c.fragmenting }
 
 // Next returns the next piece. Head is the link header and any rebuilt headers,
-// and lasts until the next call; body is part of the packet's Data.
+// and is valid until the next call; body is part of the packet's Data.
 func (c *Cutter) Next() (head, body []byte, ok bool) {
 	if c.whole != nil {
 		body, c.whole = c.whole, nil

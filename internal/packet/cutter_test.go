@@ -64,7 +64,7 @@ func reassemble(t *testing.T, fragments [][]byte) (datagrams [][]byte, ids []uin
 		if data == nil {
 			ids = append(ids, id)
 		}
-		offset, more := l.fragmentPlace(ip)
+		offset, more := l.fragmentOffset(ip)
 		if offset != len(data) || id != ids[len(ids)-1] || l.fragment && is4(ip) && ip[ipv4Fragment]&0x40 != 0 {
 			t.Fatalf("after %d bytes of datagram %#x comes %.60x", len(data), ids[len(ids)-1], ip)
 		}

@@ -8,12 +8,12 @@ type fragmenter struct {
 
 	// Set by prepare, and the same for all segments of a super-packet.
 	layout
-	linkLen  int
-	repeated int // length of the headers that every fragment repeats
-	chain    int // IPv6: the field that is to name the fragment header
-	room     int // data in a full fragment
+	linkLen      int
+	repeated     int // length of the headers that every fragment repeats
+	nextHeaderAt int // IPv6: offset of the Next Header field before the fragment header
+	room         int // data in a full fragment
 
-	// The packet in hand. Its data is lead followed by rest.
+	// The current packet. Its data is lead followed by rest.
 	active     bool
 	lead, rest []byte
 	offset     int  // of the next fragment in the datagram
@@ -30,32 +30,32 @@ func (f *fragmenter) prepare(ip []byte, l layout, link []byte, mtu int) bool {
 	f.repeated = l.transport
 	if !is4(ip) && !l.fragment {
 		var end int
-		end, f.chain = unfragmentable(ip, l)
+		end, f.nextHeaderAt = unfragmentable(ip, l)
 		f.repeated = end + fragmentHeaderLen
 	}
 	f.room = (mtu - f.repeated) &^ 7
 	return f.room > 0
 }
 
-// unfragmentable finds the end of the IPv6 headers that routers read (RFC 8200,
+// unfragmentable finds the end of the IPv6 headers that every fragment repeats (RFC 8200,
 // section 4.5), and the field in them that names the next header.
-func unfragmentable(ip []byte, l layout) (end, chain int) {
-	end, chain = IPv6HeaderLen, ipv6NextHeader
-	for at, kind := end, ip[chain]; at < l.transport; {
+func unfragmentable(ip []byte, l layout) (end, nextHeaderAt int) {
+	end, nextHeaderAt = IPv6HeaderLen, ipv6NextHeader
+	for at, kind := end, ip[nextHeaderAt]; at < l.transport; {
 		next := at + extensionLen(ip[at:])
 		if kind != protoDestination {
-			end, chain = next, at
+			end, nextHeaderAt = next, at
 		}
 		at, kind = next, ip[at]
 	}
-	return end, chain
+	return end, nextHeaderAt
 }
 
-// start takes up the packet made of headers, which hold at least all the IP
+// start begins on the packet made of headers, which hold at least all the IP
 // headers, and body.
 func (f *fragmenter) start(headers, body []byte) {
 	f.active, f.first = true, true
-	f.offset, f.more = f.fragmentPlace(headers)
+	f.offset, f.more = f.fragmentOffset(headers)
 	end := f.repeated
 	needsHeader := !is4(headers) && !f.fragment
 	if needsHeader {
@@ -67,10 +67,10 @@ func (f *fragmenter) start(headers, body []byte) {
 	ip := f.head[f.linkLen:]
 	switch {
 	case needsHeader:
-		next := ip[f.chain]
-		ip[f.chain] = protoFragment
+		next := ip[f.nextHeaderAt]
+		ip[f.nextHeaderAt] = protoFragment
 		f.head = be.AppendUint32(append(f.head, next, 0, 0, 0), f.freshID())
-	case !f.fragment && f.protocol != protoAH: // AH signs the ID
+	case !f.fragment && f.protocol != protoAH: // AH authenticates the ID
 		// Under DF the ID need not be unique (RFC 6864), and is often 0.
 		if be.Uint16(ip[ipv4Fragment:])&ipv4DF != 0 || be.Uint16(ip[ipv4ID:]) == 0 {
 			be.PutUint16(ip[ipv4ID:], uint16(f.freshID()))

@@ -48,7 +48,7 @@ const (
 	udpChecksum  = 6
 )
 
-// Extension headers. AH hides what follows it, since that must not change.
+// Extension headers. Parsing stops at AH, since what it authenticates must not change.
 const (
 	protoHopByHop    = 0
 	protoRouting     = 43
@@ -106,7 +106,7 @@ func parse6(ip []byte) (layout, bool) {
 		}
 		if l.protocol == protoFragment {
 			l = layout{l.transport + fragmentHeaderLen, rest[0], true}
-			offset, _ := l.fragmentPlace(ip)
+			offset, _ := l.fragmentOffset(ip)
 			return l, offset+len(ip)-l.transport <= maxIPLen
 		}
 		if extensionLen(rest) > len(rest) {
@@ -125,9 +125,8 @@ func isExtension(protocol uint8) bool {
 
 func extensionLen(header []byte) int { return 8 + 8*int(header[1]) }
 
-// fragmentPlace returns where ip's data lies in its datagram, and whether more
-// of the datagram follows.
-func (l layout) fragmentPlace(ip []byte) (offset int, more bool) {
+// fragmentOffset returns ip's fragment offset in bytes, and its More Fragments flag.
+func (l layout) fragmentOffset(ip []byte) (offset int, more bool) {
 	switch {
 	case !l.fragment:
 		return 0, false
@@ -159,8 +158,8 @@ func (l layout) wholeTCP(ip []byte) bool {
 	return end >= l.transport+tcpHeaderLen && end <= len(ip)
 }
 
-// cuttableTCP reports whether ip is TCP whose header can stand before any part
-// of its data. A signature covers the segment as it was sent.
+// cuttableTCP reports whether ip is TCP that may be segmented. A SYN or RST may
+// not be, nor a segment that is signed by TCP-MD5 or TCP-AO.
 func (l layout) cuttableTCP(ip []byte) bool {
 	if !l.wholeTCP(ip) || ip[l.transport+tcpFlags]&(tcpSYN|tcpRST) != 0 {
 		return false
@@ -177,7 +176,7 @@ func (l layout) cuttableTCP(ip []byte) bool {
 }
 
 // optionLen returns the length of the first IPv4 or TCP option, or 0 if it is
-// malformed. The end-of-list option takes in the padding after it.
+// malformed. The end-of-list option includes the padding after it.
 func optionLen(options []byte) int {
 	switch {
 	case options[0] == optionEnd:
@@ -198,8 +197,8 @@ func checksumOffset(protocol uint8) int {
 	return tcpChecksum
 }
 
-// setLength makes header that of an n-byte packet. It comes after every other
-// change, because it also renews IPv4's checksum.
+// setLength sets the packet's total length to n. Call it after every other change
+// to the header, because it also recomputes IPv4's checksum.
 func setLength(header []byte, n int) {
 	if !is4(header) {
 		be.PutUint16(header[ipv6Length:], uint16(n-IPv6HeaderLen))

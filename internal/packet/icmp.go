@@ -19,8 +19,8 @@ const (
 	icmpv6Redirect         = 137
 )
 
-// AppendTooBig appends the IP packet that tells p's sender that the path takes
-// only mtu bytes. It comes from p's destination, because the kernel drops a
+// AppendTooBig appends the ICMP error that tells p's sender that the path MTU is
+// mtu. It comes from p's destination, because the kernel drops a
 // packet that arrives from one of its own addresses. It reports false, with b
 // unchanged, where no error may be sent.
 func AppendTooBig(b []byte, p Packet, mtu int) ([]byte, bool) {
@@ -31,8 +31,8 @@ func AppendTooBig(b []byte, p Packet, mtu int) ([]byte, bool) {
 }
 
 // AppendUnreachable is like AppendTooBig, but says that the next hop does not
-// answer. It comes from the address from, or from p's destination if that
-// address is not of p's family, as a gateway's may not be.
+// answer. Its source is from, or p's destination if from is of the other IP family,
+// which a gateway may be.
 func AppendUnreachable(b []byte, p Packet, from netip.Addr) ([]byte, bool) {
 	if !from.IsValid() || from.Is4() != p.Is4() {
 		from = p.Dst()
@@ -44,7 +44,7 @@ func AppendUnreachable(b []byte, p Packet, from netip.Addr) ([]byte, bool) {
 }
 
 func appendError(b []byte, p Packet, from netip.Addr, kind, code uint8, detail uint32) ([]byte, bool) {
-	if !mayDrawError(p) {
+	if !errorAllowed(p) {
 		return b, false
 	}
 	start, limit := len(b), MinIPv6MTU
@@ -74,11 +74,12 @@ func appendError(b []byte, p Packet, from netip.Addr, kind, code uint8, detail u
 	return b, true
 }
 
-// mayDrawError applies RFC 1122, section 3.2.2, and RFC 4443, section 2.4.
-// Only the caller can recognise a subnet's broadcast address.
-func mayDrawError(p Packet) bool {
+// errorAllowed reports whether p may be answered with an ICMP error (RFC 1122,
+// section 3.2.2, and RFC 4443, section 2.4). The caller must rule out a subnet's
+// broadcast address.
+func errorAllowed(p Packet) bool {
 	l, _ := parse(p.Data)
-	if offset, _ := l.fragmentPlace(p.Data); offset > 0 || !isOneHost(p.Src()) || !isOneHost(p.Dst()) {
+	if offset, _ := l.fragmentOffset(p.Data); offset > 0 || !isUnicast(p.Src()) || !isUnicast(p.Dst()) {
 		return false
 	}
 	message := p.Data[l.transport:]
@@ -88,10 +89,10 @@ func mayDrawError(p Packet) bool {
 	case l.protocol == ProtoICMPv6:
 		return len(message) > 0 && message[0] >= icmpv6FirstQuery && message[0] != icmpv6Redirect
 	}
-	return !isExtension(l.protocol) // in a fragment, one may hide an error
+	return !isExtension(l.protocol) // a fragment's extension header may precede an ICMP error
 }
 
-func isOneHost(a netip.Addr) bool { return a.IsGlobalUnicast() || a.IsLinkLocalUnicast() }
+func isUnicast(a netip.Addr) bool { return a.IsGlobalUnicast() || a.IsLinkLocalUnicast() }
 
 // isICMPQuery knows echo, router discovery, timestamp, information, address
 // mask and extended echo. Any other type may be an error.

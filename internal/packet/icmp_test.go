@@ -50,7 +50,7 @@ func TestErrors(t *testing.T) {
 	}
 }
 
-func TestWhichPacketsDrawErrors(t *testing.T) {
+func TestWhichPacketsGetICMPErrors(t *testing.T) {
 	udp4, udp6, icmp4, icmp6 := spec4(ProtoUDP, 64), spec6(ProtoUDP, 64), spec4(ProtoICMP, 64), spec6(ProtoICMPv6, 64)
 	for name, c := range map[string]struct {
 		ip   []byte

@@ -7,11 +7,11 @@ const (
 	// payloads in one Merged.
 	MaxMerged = 512
 
-	maxUDPSegments = 64 // the most that every kernel takes
+	maxUDPSegments = 64 // UDP_MAX_SEGMENTS of older kernels
 	flowBits       = 8
 
-	// A lone packet this long has its checksum verified here too, where vector
-	// code does that faster than the kernel would.
+	// From this length on, the checksum of an unmerged packet is verified here too,
+	// because the SIMD code is faster than the kernel's.
 	minVerifiedAlone = 8192
 )
 
@@ -25,10 +25,10 @@ type Merged struct {
 	Offload
 }
 
-// Merger joins a batch's consecutive TCP segments, and its UDP datagrams of one
-// size, into super-packets. It joins only what segmentation would turn back into
-// the same packets, so a router may forward the result. Each flow keeps its
-// order. It neither copies payloads nor writes to the packets.
+// Merger is software GRO. It joins a batch's consecutive TCP segments, and its UDP
+// datagrams of one size, into super-packets. It joins only what segmentation would
+// turn back into the same packets, so a router may forward the result. Each flow
+// keeps its order. It neither copies payloads nor writes to the packets.
 //
 // The zero value merges nothing.
 type Merger struct {
@@ -53,7 +53,7 @@ type heldPacket struct {
 	next int // the following packet of its run
 }
 
-// run is a chain of packets that leave as one.
+// run is a list of packets that are merged into one.
 type run struct {
 	layout
 	first, last int // indexes into packets
@@ -125,7 +125,7 @@ func (m *Merger) mergeable(ip []byte, l layout) bool {
 	return m.UDP && int(be.Uint16(header[udpLength:])) == len(header) && be.Uint16(header[udpChecksum:]) != 0
 }
 
-// endsRun reports whether ip has a flag that only a last segment can get back.
+// endsRun reports whether ip has PSH or FIN, which GSO sets on the last segment only.
 func endsRun(ip []byte, l layout) bool {
 	return l.protocol == ProtoTCP && ip[l.transport+tcpFlags]&(tcpPSH|tcpFIN) != 0
 }
@@ -151,7 +151,8 @@ func (m *Merger) extend(r *run, index int, l layout, headers int) bool {
 	return true
 }
 
-// continuesIP compares all but the lengths and the checksum. IDs must count up.
+// continuesIP compares the IP headers but for length and checksum. IPv4 IDs must be
+// consecutive.
 func (r *run) continuesIP(first, ip []byte) bool {
 	if !is4(ip) {
 		return be.Uint32(ip) == be.Uint32(first) &&
@@ -179,7 +180,7 @@ func (l layout) verify(ip []byte) bool {
 	return Checksum(transport, pseudoSumOf(ip, l.protocol, len(transport))) == 0xffff
 }
 
-// Next sets out to the next packet for the host, which lasts until the next
+// Next sets out to the next packet for the host, which is valid until the next
 // call. When it reports false the merger is empty, and Add may be called again.
 func (m *Merger) Next(out *Merged) bool {
 	if m.emitted == m.nRuns {

@@ -28,7 +28,7 @@ func merge(m *Merger, batch [][]byte) (packets []Packet) {
 	return packets
 }
 
-// unmerge does what a router's adapter would.
+// unmerge segments a merged packet, as TSO on a router's NIC would.
 func unmerge(t *testing.T, merged []Packet) (packets [][]byte) {
 	t.Helper()
 	for _, p := range merged {
@@ -74,8 +74,8 @@ func TestMergeLimits(t *testing.T) {
 	}
 }
 
-// Whichever bit of a packet differs from what segmentation would make of it,
-// with the checksums left wrong or put right, the difference must survive.
+// Flipping any bit of a segment must survive merging and segmenting again, whether
+// or not its checksums are then corrected.
 func TestMergeLosesNoBit(t *testing.T) {
 	m := newMerger()
 	for _, s := range append(families(ProtoTCP, 24), families(ProtoUDP, 24)...) {

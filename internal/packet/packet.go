@@ -1,5 +1,6 @@
-// Package packet does the IP work that a network adapter's hardware would:
-// checksums, cutting and merging of TCP and UDP, fragments and ICMP errors.
+// Package packet does in software what a NIC would offload: checksums, and the
+// segmentation (GSO, TSO) and merging (GRO) of TCP and UDP. It also makes IP
+// fragments and ICMP errors.
 package packet
 
 import (
@@ -25,19 +26,19 @@ const (
 
 var be = binary.BigEndian
 
-// Offload is the work on a packet that its sender left undone.
+// Offload is the work that a packet's sender left to the device, as in a virtio header.
 type Offload struct {
-	// SegmentSize, if above 0, marks a TCP or UDP super-packet, which stands
-	// for several packets with this much payload each.
+	// SegmentSize, if above 0, marks a TCP or UDP super-packet (GSO), which
+	// stands for several packets with this much payload each.
 	SegmentSize int
 	// NeedsChecksum says that the field at ChecksumStart+ChecksumOffset holds
-	// only the pseudo-header's sum, and lacks all from ChecksumStart on.
+	// only the pseudo-header's sum. The bytes from ChecksumStart on must be added.
 	NeedsChecksum                 bool
 	ChecksumStart, ChecksumOffset int
 }
 
-// Packet is an IP packet or super-packet. Everything in this package that takes
-// one, Valid apart, assumes that it is valid.
+// Packet is an IP packet or super-packet. Every function here but Valid assumes
+// that it is valid.
 type Packet struct {
 	Data []byte
 	Offload
@@ -67,7 +68,7 @@ func (p Packet) Valid() bool {
 }
 
 // Trim checks a received packet's IP headers, IPv4's checksum included, and
-// cuts off any padding. What it accepts is a valid Packet's Data.
+// cuts off any padding. The result is valid as a Packet's Data.
 func Trim(ip []byte) ([]byte, bool) {
 	n, ok := statedLen(ip)
 	if !ok || n > len(ip) {
@@ -133,8 +134,8 @@ func (p Packet) MayFragment() bool {
 	return l.fragment || p.Is4() && be.Uint16(p.Data[ipv4Fragment:])&ipv4DF == 0
 }
 
-// FinishChecksum fills in a checksum that the sender left undone, and clears
-// NeedsChecksum. It leaves a super-packet alone: each piece gets its own.
+// FinishChecksum completes an offloaded checksum, and clears NeedsChecksum. It
+// leaves a super-packet alone, since each of its segments gets its own checksum.
 func (p *Packet) FinishChecksum() {
 	if p.NeedsChecksum && p.SegmentSize == 0 {
 		covered := p.Data[p.ChecksumStart:]

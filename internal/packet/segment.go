@@ -19,17 +19,17 @@ func (s *segmenter) start(p Packet, l layout, link []byte, size int) {
 	s.original, s.rest = p.Data[:end], p.Data[end:]
 	s.head = append(append(s.head[:0], link...), s.original...)
 
-	// Where the packet implies its pseudo-header, believe it: under a source
-	// route the sum covers another address than the one in the IP header.
+	// Derive the pseudo-header's sum from the packet's checksum where possible. With
+	// a source route it covers the final destination, not the one in the IP header.
 	transport := p.Data[l.transport:]
-	lessLength := uint64(^uint16(len(transport)))
+	minusLength := uint64(^uint16(len(transport)))
 	switch {
 	case p.NeedsChecksum:
-		s.pseudo = fold(uint64(be.Uint16(transport[p.ChecksumOffset:])) + lessLength)
+		s.pseudo = fold(uint64(be.Uint16(transport[p.ChecksumOffset:])) + minusLength)
 	case p.SegmentSize == 0:
 		// Take the sum that would make the checksum right. If the packet was
-		// damaged on its way here, every piece is then wrong by as much.
-		s.pseudo = fold(uint64(^Checksum(transport, 0)) + lessLength)
+		// damaged on its way here, every segment's checksum is then wrong too.
+		s.pseudo = fold(uint64(^Checksum(transport, 0)) + minusLength)
 	default:
 		s.pseudo = pseudoSumOf(p.Data, l.protocol, 0)
 	}

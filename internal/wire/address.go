@@ -12,7 +12,7 @@ const AddressLen = 20
 // answered. It states a capability, not the owner's mode.
 const FlagRC = 0x80
 
-// ID identifies an interface on the link. Flags are no part of it, and a GID
+// ID identifies an interface on the link. It leaves out the flags. A GID
 // alone is not enough: one port can carry several interfaces.
 type ID struct {
 	GID GID
@@ -36,8 +36,8 @@ func parseAddress(b []byte) Address {
 	return Address{Flags: b[0], ID: ID{QPN: QPN(Uint24(b[1:])), GID: GID(b[4:AddressLen])}}
 }
 
-// IsUnicast reports whether an interface can have this address. Queue pairs 0
-// and 1 belong to management.
+// IsUnicast reports whether an interface can have this address. QP0 and QP1 are
+// reserved for management.
 func (a Address) IsUnicast() bool {
 	return a.QPN > ManagementQPN && a.QPN != MulticastQPN && a.GID != GID{} && !a.GID.IsMulticast()
 }
@@ -49,6 +49,6 @@ func (a Address) String() string { return net.HardwareAddr(a.Append(nil)).String
 func LinkLocal(port GUID) netip.Addr {
 	a := [16]byte{0xfe, 0x80}
 	be.PutUint64(a[8:], uint64(port))
-	a[8] |= 0x02 // set, where Ethernet toggles it
+	a[8] |= 0x02 // the universal/local bit, which Ethernet would toggle
 	return netip.AddrFrom16(a)
 }

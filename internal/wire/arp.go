@@ -20,7 +20,7 @@ type ARP struct {
 	Reply    bool
 	Sender   Station
 	SenderIP netip.Addr
-	Target   Address // means nothing in a request
+	Target   Address // unused in a request
 	TargetIP netip.Addr
 }
 
@@ -40,7 +40,7 @@ func (a *ARP) Append(b []byte) []byte {
 	return b
 }
 
-// ParseARP reads a message whose sender is a possible interface.
+// ParseARP reads a message. It refuses one whose sender addresses are not unicast.
 func ParseARP(b []byte) (ARP, bool) {
 	if len(b) < arpLen || string(b[:arpOperation]) != arpPreamble {
 		return ARP{}, false

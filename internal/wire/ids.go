@@ -22,7 +22,7 @@ func (g GID) IsMulticast() bool { return g.Addr().IsMulticast() }
 
 func (g GID) String() string { return netip.AddrFrom16(g).String() }
 
-// GUID names an adapter or one of its ports for life.
+// GUID is the permanent identifier of an HCA or one of its ports.
 type GUID uint64
 
 func (g GUID) String() string { return fmt.Sprintf("0x%016x", uint64(g)) }
@@ -46,7 +46,7 @@ func Uint24(b []byte) uint32 { return uint32(b[0])<<16 | uint32(b[1])<<8 | uint3
 // PutUint24 writes a big-endian 24-bit field.
 func PutUint24(b []byte, v uint32) { b[0], b[1], b[2] = byte(v>>16), byte(v>>8), byte(v) }
 
-// PKey is a partition key: 15 bits of partition under a full-membership bit.
+// PKey is a partition key: a full-membership bit, then 15 bits of partition.
 type PKey uint16
 
 const (
@@ -69,6 +69,6 @@ func (p PKey) String() string { return fmt.Sprintf("0x%04x", uint16(p)) }
 const (
 	// DefaultQKey is OpenSM's Q_Key for IPoIB, which RoCE links use too.
 	DefaultQKey uint32 = 0x00000b1b
-	// ManagementQKey is the Q_Key of queue pair 1.
+	// ManagementQKey is the Q_Key of QP1, the general services interface (GSI).
 	ManagementQKey uint32 = 0x80010000
 )

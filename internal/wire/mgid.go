@@ -11,8 +11,8 @@ const (
 	signatureIPv6 = 0x601b
 )
 
-// mgidPrefix has link-local scope, as every subnet manager's broadcast group
-// has unless told otherwise.
+// mgidPrefix uses link-local scope, which is every subnet manager's default for the
+// broadcast group.
 func mgidPrefix(signature uint16, pkey PKey) GID {
 	g := GID{0xff, 0x12}
 	be.PutUint16(g[2:], signature)

@@ -46,7 +46,7 @@ var (
 	AllRouters = netip.IPv6LinkLocalAllRouters()
 )
 
-// SolicitedNode returns the group in which ip's owner hears solicitations.
+// SolicitedNode returns ip's solicited-node multicast address.
 func SolicitedNode(ip netip.Addr) netip.Addr {
 	a := ip.As16()
 	return netip.AddrFrom16([16]byte{0xff, 0x02, 11: 0x01, 12: 0xff, 13: a[13], 14: a[14], 15: a[15]})
@@ -56,7 +56,7 @@ func SolicitedNode(ip netip.Addr) netip.Addr {
 type ND struct {
 	Type     NDType
 	Src, Dst netip.Addr
-	Target   netip.Addr // not in the routers' messages
+	Target   netip.Addr // absent from router solicitations and advertisements
 	// Link is the target's in an advertisement or a redirect, and otherwise the
 	// source's. It is zero where the message has no such option.
 	Link                        Station
@@ -97,7 +97,7 @@ func (m *ND) Append(b []byte) []byte {
 			b = append(m.Link.append(append(b, optionTraits, 2, 0, 0)), 0, 0, 0, 0)
 		}
 	}
-	seal(b[start:], packet.IPv6HeaderLen)
+	finishICMP(b[start:], packet.IPv6HeaderLen)
 	return b
 }
 
@@ -114,8 +114,8 @@ func (m *ND) flags() (flags byte) {
 	return flags
 }
 
-// seal writes the payload length and the checksum of the message at offset.
-func seal(ip []byte, offset int) {
+// finishICMP writes the payload length and the checksum of the message at offset.
+func finishICMP(ip []byte, offset int) {
 	icmp := ip[offset:]
 	be.PutUint16(ip[4:], uint16(len(ip)-packet.IPv6HeaderLen))
 	be.PutUint16(icmp[2:], 0)
@@ -177,8 +177,8 @@ func (m *ND) isConsistent() bool {
 	case m.Src.IsMulticast(), m.Target.IsMulticast(), m.Target.IsUnspecified(), m.Src.Is4In6(), m.Target.Is4In6():
 		return false
 	case m.Src.IsUnspecified():
-		probe := m.Type == NeighbourSolicitation && m.Dst == SolicitedNode(m.Target)
-		return !m.HasLink() && (probe || m.Type == RouterSolicitation)
+		dad := m.Type == NeighbourSolicitation && m.Dst == SolicitedNode(m.Target)
+		return !m.HasLink() && (dad || m.Type == RouterSolicitation)
 	case m.Type == RouterAdvertisement, m.Type == Redirect:
 		return m.Src.IsLinkLocalUnicast()
 	}
@@ -186,8 +186,8 @@ func (m *ND) isConsistent() bool {
 }
 
 // StripLinkOptions removes, in place, the link addresses from a packet that
-// ParseND accepted. On a TUN device the kernel expects none, and would drop the
-// whole message for their length.
+// ParseND accepted. A TUN device has no link address, so the kernel would find their
+// length wrong and drop the whole message.
 func StripLinkOptions(ip []byte) []byte {
 	_, icmp := packet.Packet{Data: ip}.Transport()
 	offset := len(ip) - len(icmp)
@@ -199,6 +199,6 @@ func StripLinkOptions(ip []byte) []byte {
 			end += copy(ip[end:], option)
 		}
 	}
-	seal(ip[:end], offset)
+	finishICMP(ip[:end], offset)
 	return ip[:end]
 }

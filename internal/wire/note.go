@@ -4,7 +4,7 @@ package wire
 type NoteKind uint8
 
 const (
-	// NoteHello has no body: it tells the link of its sender's traits.
+	// NoteHello has no body: it announces its sender's traits to the link.
 	NoteHello NoteKind = iota + 1
 	// NoteMarker asks that its body be sent back once all that came before it
 	// has been delivered.
@@ -24,7 +24,7 @@ const (
 )
 
 // Note is a message from one ipoibd to another, sent over UD as TypeNote. It
-// names its sender because an InfiniBand datagram need not.
+// names its sender because an InfiniBand datagram without a GRH has no source GID.
 type Note struct {
 	Kind   NoteKind
 	Sender Station

@@ -1,6 +1,6 @@
 package wire
 
-// Version is that of ipoibd's additions to the wire. Later versions may only
+// Version numbers ipoibd's additions to the wire. Later versions may only
 // add to them, so any version is read as far as this one knows.
 const Version = 1
 
@@ -12,7 +12,7 @@ const (
 	minDatagramMTU = 256 - HeaderLen
 )
 
-// Traits is how an ipoibd makes itself known. Other stacks send none, which
+// Traits are the capabilities that an ipoibd advertises. Other stacks send none, which
 // reads as the zero value.
 type Traits struct {
 	Version uint8
@@ -32,7 +32,7 @@ func (t Traits) append(b []byte) []byte {
 	return be.AppendUint16(b, uint16(t.MTU))
 }
 
-// parseTraits takes anything unexpected for another stack's padding.
+// parseTraits returns zero for anything unexpected, which may be another stack's padding.
 func parseTraits(b []byte) Traits {
 	if len(b) < traitsLen || string(b[:4]) != traitsMagic {
 		return Traits{}
@@ -44,7 +44,7 @@ func parseTraits(b []byte) Traits {
 	return t
 }
 
-// Station is all that an interface says of itself.
+// Station is an interface on the link: its link address and its traits.
 type Station struct {
 	Address
 	Traits
