@@ -174,28 +174,29 @@ func (s *Subnet) path(r mad.PathRecord) (mad.Record, mad.Status) {
 	}, 0
 }
 
+// serveService finds the record to replace or delete by its key alone, as OpenSM
+// does, whatever else the mask names.
 func (s *Subnet) serveService(m mad.SA, r mad.ServiceRecord) (mad.Record, mad.Status) {
 	const keyMask = mad.ServiceID | mad.ServiceGID | mad.ServicePKey
-	if m.Method == mad.Set {
-		if m.Mask&keyMask != keyMask {
-			return r, mad.StatusTooFewComponents
-		}
-		s.records = append(slices.DeleteFunc(s.records, matching(r, keyMask)), r)
-		return r, 0
+	matches := matching(r, keyMask)
+	if m.Method == mad.Get {
+		matches = matching(r, m.Mask)
 	}
-	matches := matching(r, m.Mask)
 	i := slices.IndexFunc(s.records, matches)
-	if i < 0 {
-		return r, mad.StatusNoRecords
-	}
-	found := s.records[i]
 	switch {
-	case m.Method == mad.Delete:
-		s.records = slices.Delete(s.records, i, i+1)
-	case m.Method != mad.Get:
+	case m.Method == mad.Set:
+		s.records = append(slices.DeleteFunc(s.records, matches), r)
+		return r, 0
+	case m.Method != mad.Get && m.Method != mad.Delete:
 		return r, mad.StatusUnsupported
+	case i < 0:
+		return r, mad.StatusNoRecords
 	case slices.ContainsFunc(s.records[i+1:], matches):
 		return r, mad.StatusTooManyRecords
+	}
+	found := s.records[i]
+	if m.Method == mad.Delete {
+		s.records = slices.Delete(s.records, i, i+1)
 	}
 	return found, 0
 }
