@@ -40,15 +40,15 @@ func (g *groupFiles) close() {
 	g.ipv6.Close()
 }
 
-// Groups lists, in order, the multicast groups that the host has joined on the
-// link, apart from those that never leave the host.
-func (l *Link) Groups() ([]netip.Addr, error) {
-	ipv4, err4 := reread(l.groupFiles.ipv4)
-	ipv6, err6 := reread(l.groupFiles.ipv6)
+// list returns, in order, the multicast groups that the host has joined on an
+// interface, apart from those that never leave the host.
+func (g *groupFiles) list(index int) ([]netip.Addr, error) {
+	ipv4, err4 := reread(g.ipv4)
+	ipv6, err6 := reread(g.ipv6)
 	if err4 != nil || err6 != nil {
 		return nil, fmt.Errorf("listing multicast groups: %w", errors.Join(err4, err6))
 	}
-	groups := append(parseIGMP(ipv4, l.index), parseIGMP6(ipv6, l.index)...)
+	groups := append(parseIGMP(ipv4, index), parseIGMP6(ipv6, index)...)
 	slices.SortFunc(groups, netip.Addr.Compare)
 	return slices.Compact(groups), nil
 }
@@ -61,7 +61,7 @@ func reread(f *os.File) (string, error) {
 	return string(text), err
 }
 
-// parseIGMP reads lines that start with a link's index, each followed by an
+// parseIGMP reads lines that start with an interface's index, each followed by an
 // indented line per group. An address is printed as a native-endian number.
 func parseIGMP(text string, index int) (groups []netip.Addr) {
 	ours, wanted := false, strconv.Itoa(index)
@@ -83,9 +83,8 @@ func parseIGMP(text string, index int) (groups []netip.Addr) {
 	return groups
 }
 
-// parseIGMP6 reads lines that start with a link's index, its name and a group.
+// parseIGMP6 reads lines that start with an interface's index, its name and a group.
 func parseIGMP6(text string, index int) (groups []netip.Addr) {
-	const linkLocalScope = 2
 	wanted := strconv.Itoa(index) + " "
 	for line := range strings.Lines(text) {
 		if !strings.HasPrefix(line, wanted) {
@@ -93,10 +92,16 @@ func parseIGMP6(text string, index int) (groups []netip.Addr) {
 		}
 		if fields := strings.Fields(line); len(fields) >= 3 {
 			raw, err := hex.DecodeString(fields[2])
-			if err == nil && len(raw) == 16 && raw[0] == 0xff && raw[1]&0xf >= linkLocalScope {
+			if err == nil && len(raw) == 16 && leavesHost(netip.AddrFrom16([16]byte(raw))) {
 				groups = append(groups, netip.AddrFrom16([16]byte(raw)))
 			}
 		}
 	}
 	return groups
+}
+
+// leavesHost reports whether addr is a group of link-local scope or wider.
+func leavesHost(addr netip.Addr) bool {
+	const linkLocalScope = 2
+	return addr.IsMulticast() && !addr.Is4In6() && (addr.Is4() || addr.As16()[1]&0xf >= linkLocalScope)
 }

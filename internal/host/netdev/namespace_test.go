@@ -34,7 +34,7 @@ func TestInNamespace(t *testing.T) {
 	if s, err := l.State(); err != nil || s.MTU != 4092 {
 		t.Errorf("state %+v, %v", s, err)
 	}
-	if err := InNamespace(path, func() error { return ErrGone }); !errors.Is(err, ErrGone) {
+	if err := InNamespace(path, func() error { return errors.ErrUnsupported }); !errors.Is(err, errors.ErrUnsupported) {
 		t.Errorf("error %v, want the function's", err)
 	}
 }

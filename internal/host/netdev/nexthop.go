@@ -1,23 +1,15 @@
 package netdev
 
-import "net/netip"
+import (
+	"net/netip"
 
-// HopKind says how a packet leaves the link.
-type HopKind uint8
-
-const (
-	NoHop HopKind = iota
-	Unicast
-	Broadcast
+	"ipoibd/internal/host"
 )
 
 // hopsPerGeneration bounds the cache, which holds two generations.
 const hopsPerGeneration = 8192
 
-type hop struct {
-	addr netip.Addr
-	kind HopKind
-}
+type hop = host.Hop
 
 type flow struct{ src, dst netip.Addr }
 
@@ -29,22 +21,24 @@ func (l *Link) NextHop(src, dst netip.Addr) (netip.Addr, HopKind) {
 	if f != c.last {
 		h, ok := c.get(f)
 		if !ok {
-			var err error
-			if h, err = l.routes.find(src, dst); err != nil {
-				return netip.Addr{}, NoHop
+			if h, ok = withoutRoute(dst); !ok {
+				var err error
+				if h, err = l.routes.find(src, dst); err != nil {
+					return netip.Addr{}, NoHop
+				}
 			}
 			c.put(f, h)
 		}
 		c.last, c.lastHop = f, h
 	}
-	return c.lastHop.addr, c.lastHop.kind
+	return c.lastHop.Addr, c.lastHop.Kind
 }
 
 // Expire forgets all next hops. Call it every half minute or so while packets
 // flow: the kernel follows ICMP redirects without announcing it.
 func (l *Link) Expire() {
 	l.hops.clear()
-	l.routes.forget()
+	l.routes = router{kernel: l.kernel, index: l.index}
 }
 
 // hopCache keeps the flows in use. When the young generation is full it replaces

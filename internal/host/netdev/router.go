@@ -8,52 +8,66 @@ import (
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+
+	"ipoibd/internal/host"
 )
 
-var limitedBroadcast = netip.AddrFrom4([4]byte{255, 255, 255, 255})
-
-// router works out which neighbour the kernel had in mind when it routed a
-// packet to the link. The packet does not say which socket or interface it came
+// router asks the kernel which neighbour it had in mind when it routed a packet
+// to the link. The packet does not say which socket or interface it came
 // from, so the likely origins are tried in turn until one leads to this link.
 type router struct {
 	kernel *netlink.Handle
 	index  int
 
-	// What has been learnt since routing last changed.
+	// What has been learnt in this epoch.
+	epoch      epoch
 	source     netip.Addr // the latest one, and
 	sourceLink int        // its way back; see reversePath
 	ruleLinks  []int      // input interfaces that rules select by
 	rulesRead  bool
 }
 
+// epoch counts the changes to routes, and to rules or the interfaces they name.
+type epoch struct{ routes, rules uint64 }
+
 type query = netlink.RouteGetOptions
 
 // fromHost is reversePath's answer for the host's own addresses.
 const fromHost = -1
 
-func (r *router) forget() { *r = router{kernel: r.kernel, index: r.index} }
+// catchUp forgets what has been learnt if it may have changed since.
+func (r *router) catchUp(to epoch) {
+	if to.routes != r.epoch.routes {
+		r.source = netip.Addr{}
+	}
+	if to.rules != r.epoch.rules {
+		r.ruleLinks, r.rulesRead = nil, false
+	}
+	r.epoch = to
+}
+
+// wayBack returns the interface by which the last find supposed that a packet
+// from src had come in, or 0 if there is none.
+func (r *router) wayBack(src netip.Addr) int {
+	if src != r.source {
+		return 0
+	}
+	return max(r.sourceLink, 0)
+}
 
 // find fails only if the kernel does not answer.
-func (r *router) find(src, dst netip.Addr) (hop, error) {
-	switch {
-	case dst == limitedBroadcast:
-		return hop{dst, Broadcast}, nil
-	case !dst.IsValid(), dst.IsUnspecified(), dst.IsMulticast(), dst.Is4In6():
-		return hop{}, nil
-	case dst.Is6() && dst.IsLinkLocalUnicast():
-		return hop{dst, Unicast}, nil
-	}
+func (r *router) find(src, dst netip.Addr) (host.Hop, error) {
 	queries, err := r.origins(src, dst)
 	if err != nil {
-		return hop{}, err
+		return host.Hop{}, err
 	}
 	for _, q := range queries {
-		if h, err := r.ask(dst, q); err != nil || h.kind != NoHop {
+		if h, err := r.ask(dst, q); err != nil || h.Kind != host.NoHop {
 			return h, err
 		}
 	}
 	// It was routed by something that we cannot see, such as a firewall mark.
-	return hop{dst, Unicast}, nil
+	return host.Hop{Kind: host.Unicast, Addr: dst}, nil
 }
 
 // origins lists the ways in which the packet may have been routed, the likeliest
@@ -130,15 +144,15 @@ func (r *router) linksInRules() []int {
 }
 
 // ask returns NoHop unless q leads to this link.
-func (r *router) ask(dst netip.Addr, q query) (hop, error) {
+func (r *router) ask(dst netip.Addr, q query) (host.Hop, error) {
 	route, err := r.get(dst, q)
 	switch {
 	case err != nil:
-		return hop{}, err
+		return host.Hop{}, err
 	case route.LinkIndex == r.index && route.Type == unix.RTN_BROADCAST:
-		return hop{dst, Broadcast}, nil
+		return host.Hop{Kind: host.Broadcast, Addr: dst}, nil
 	case route.Type != unix.RTN_UNICAST:
-		return hop{}, nil
+		return host.Hop{}, nil
 	case route.LinkIndex == r.index:
 		return through(route.Gw, route.Via, dst), nil
 	}
@@ -151,7 +165,7 @@ func (r *router) ask(dst netip.Addr, q query) (hop, error) {
 			return through(path.Gw, path.Via, dst), nil
 		}
 	}
-	return hop{}, err
+	return host.Hop{}, err
 }
 
 // get is `ip route get`. A refusal, whose number depends on the family and on
@@ -168,12 +182,12 @@ func (r *router) get(dst netip.Addr, q query) (netlink.Route, error) {
 }
 
 // through returns the hop for a route's gateway, of either family, if it has one.
-func through(gateway net.IP, via netlink.Destination, dst netip.Addr) hop {
+func through(gateway net.IP, via netlink.Destination, dst netip.Addr) host.Hop {
 	if other, ok := via.(*netlink.Via); ok {
 		gateway = other.Addr
 	}
 	if addr, ok := netip.AddrFromSlice(gateway); ok && !addr.IsUnspecified() {
-		return hop{addr.Unmap(), Unicast}
+		return host.Hop{Kind: host.Unicast, Addr: addr.Unmap()}
 	}
-	return hop{dst, Unicast}
+	return host.Hop{Kind: host.Unicast, Addr: dst}
 }

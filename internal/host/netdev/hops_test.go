@@ -4,12 +4,14 @@ import (
 	"fmt"
 	"net/netip"
 	"testing"
+	"time"
 
+	"ipoibd/internal/host"
 	"ipoibd/internal/nstest"
 )
 
 // routerWithThreeLinks returns ib0, on subnet 0, beside eth1 and eth2.
-func routerWithThreeLinks(t testing.TB) *Link {
+func routerWithThreeLinks(t testing.TB) *loop {
 	nstest.Enter(t)
 	sysctl(t, "ipv4/ip_forward", "1")
 	sysctl(t, "ipv4/conf/all/rp_filter", "0")
@@ -19,15 +21,6 @@ func routerWithThreeLinks(t testing.TB) *Link {
 	preparedLink(t, "eth2", "10.0.2.1/24", "fd00:2::1/64")
 	l, _ := preparedLink(t, "ib0", "10.0.0.1/24", "10.0.0.5/24", "fd00::1/64", "fd00::5/64")
 	return l
-}
-
-func wantHop(t *testing.T, l *Link, src, dst, want string) {
-	t.Helper()
-	l.Changed()
-	hop, kind := l.NextHop(addr(src), addr(dst))
-	if got := map[HopKind]string{NoHop: "none", Unicast: hop.String(), Broadcast: "broadcast"}[kind]; got != want {
-		t.Errorf("from %s to %s: %s, want %s", src, dst, got, want)
-	}
 }
 
 func TestNextHop(t *testing.T) {
@@ -61,6 +54,14 @@ func TestNextHop(t *testing.T) {
 		"IPv6 gateway for IPv4": {
 			[]string{"route add 192.0.2.0/24 via inet6 fe80::9 dev ib0"},
 			[]path{{"10.0.0.1", "192.0.2.1", "fe80::9"}, {"10.0.1.7", "192.0.2.1", "fe80::9"}},
+		},
+		"own address as gateway": {
+			[]string{"route add 192.0.2.0/24 via 10.0.0.5"},
+			[]path{{"10.0.0.1", "192.0.2.1", "192.0.2.1"}},
+		},
+		"source routes": {
+			[]string{"-6 route add default via fd00::9", "-6 route add 2001:db8::/64 from fd00::5 via fd00::8"},
+			[]path{{"fd00::1", "2001:db8::1", "fd00::9"}, {"fd00::5", "2001:db8::1", "fd00::8"}},
 		},
 		"source rules": {
 			[]string{
@@ -113,15 +114,14 @@ func TestMultipath(t *testing.T) {
 	ip(t, "route add default table 8 nexthop via 10.0.1.9 nexthop via 10.0.0.8 nexthop via 10.0.0.9",
 		"-6 route add default table 8 nexthop via fd00:1::9 nexthop via fd00::8 nexthop via fd00::9",
 		"rule add from 10.0.0.0/16 table 8", "-6 rule add from fd00::/16 table 8")
-	l.Changed()
 	for _, c := range []struct{ src, dst, gateway string }{
 		{"10.0.2.1", "192.0.2.", "10.0.0."}, {"10.0.2.7", "192.0.2.", "10.0.0."},
 		{"fd00:2::1", "2001:db8::", "fd00::"}, {"fd00:2::7", "2001:db8::", "fd00::"},
 	} {
 		used := map[string]int{}
 		for i := range 100 {
-			hop, _ := l.NextHop(addr(c.src), addr(fmt.Sprint(c.dst, i+1)))
-			used[hop.String()]++
+			hop, _ := l.hop(host.Flow{Src: addr(c.src), Dst: addr(fmt.Sprint(c.dst, i+1))})
+			used[describe(hop)]++
 		}
 		if len(used) != 2 || used[c.gateway+"8"] == 0 || used[c.gateway+"9"] == 0 {
 			t.Errorf("from %s: %v, want both gateways on the link and no other", c.src, used)
@@ -145,45 +145,138 @@ func TestNextHopFollowsChanges(t *testing.T) {
 	}
 }
 
-func TestHitsDoNotAllocate(t *testing.T) {
+func TestRoutesThatVanishUnannounced(t *testing.T) {
+	for name, commands := range map[string][]string{
+		"with their preferred source": {"address delete 10.0.1.1/24 dev eth1"},
+		"with the last address":       {"address flush dev ib0"},
+		"with the link":               {"link set ib0 down", "link set ib0 up"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			l := routerWithThreeLinks(t)
+			ip(t, "route add 192.0.2.0/24 via 10.0.0.9 src 10.0.1.1")
+			l.wantAtOnce("10.0.2.1", "192.0.2.1", "10.0.0.9")
+			ip(t, commands...)
+			wantHop(t, l, "10.0.2.1", "192.0.2.1", "192.0.2.1")
+			l.settle()
+			l.wantAtOnce("10.0.2.1", "192.0.2.2", "192.0.2.2")
+		})
+	}
+}
+
+// withPolicy returns a link on which only the kernel knows the way from 10.0.0.5.
+func withPolicy(t testing.TB) *loop {
 	l := routerWithThreeLinks(t)
-	src, a, b := addr("10.0.0.1"), addr("10.0.0.2"), addr("10.0.0.3")
+	ip(t, "route add default via 10.0.0.9", "route add default via 10.0.0.8 table 8", "rule add from 10.0.0.5 table 8")
+	l.settle()
+	return l
+}
+
+func TestUnrelatedChangesKeepWhatIsKnown(t *testing.T) {
+	l := withPolicy(t)
+	ip(t, "route add 198.51.100.0/24 via 10.0.0.7", "route add 198.51.100.0/24 via 10.0.0.7 table 8")
+	wantHop(t, l, "10.0.0.5", "192.0.2.1", "10.0.0.8")
+	counted := l.spy()
+	for i, command := range []string{
+		"link set eth1 mtu 1400", "address add 10.0.9.1/24 dev eth1", "address delete 10.0.9.1/24 dev eth1",
+		"route add 203.0.113.0/24 via 10.0.0.7", "route replace 203.0.113.0/24 via 10.0.0.6",
+		"nexthop add id 1 via 10.0.2.7 dev eth2", "link set eth2 down", "-6 rule add from fd00::5 table 8",
+		"address add 10.0.8.1/32 dev ib0", "address delete 10.0.8.1/32 dev ib0",
+	} {
+		ip(t, command)
+		l.skew += time.Hour
+		l.wantAtOnce("10.0.0.5", "192.0.2.1", "10.0.0.8")
+		l.wantAtOnce("10.0.0.5", fmt.Sprint("198.51.100.", i), "10.0.0.7")
+	}
+	if l.settle(); l.announcesGroups && counted.listings.Load() != 0 {
+		t.Errorf("%d listings", counted.listings.Load())
+	}
+}
+
+func TestRouteBehindABacklogApplies(t *testing.T) {
+	l := routerWithThreeLinks(t)
+	l.wantAtOnce("10.0.0.1", "192.0.2.1", "192.0.2.1")
+	var commands []string
+	for i := range 2 * notificationsPerPoll {
+		commands = append(commands, fmt.Sprint("route add ", numbered(i), " dev eth1"))
+	}
+	batch(t, append(commands, "route add default via 10.0.0.9"))
+	wantHop(t, l, "10.0.0.1", "192.0.2.1", "10.0.0.9")
+}
+
+func TestRouteAddedWhileAFlowWaitsApplies(t *testing.T) {
+	l := withPolicy(t)
+	f := host.Flow{Src: addr("10.0.0.5"), Dst: addr("192.0.2.1")}
+	l.NextHop(f, l.now())
+	eventually(t, "the kernel has answered", func() bool { return l.asker.ready() == 1 })
+	ip(t, "route replace default via 10.0.0.7 table 8")
+	wantHop(t, l, "10.0.0.5", "192.0.2.1", "10.0.0.7")
+}
+
+func TestPendingFlowsAreBounded(t *testing.T) {
+	l := withPolicy(t)
+	kinds := map[host.HopKind]int{}
+	for i := range 2 * (maxPending + 5) {
+		kinds[l.NextHop(host.Flow{Src: addr("10.0.0.5"), Dst: numbered(i / 2)}, l.now()).Kind]++
+	}
+	if kinds[host.Pending] != 2*maxPending || kinds[host.NoHop] != 2*5 {
+		t.Errorf("answers by kind: %v", kinds)
+	}
+	l.until("every flow has its hop", func() bool { return len(l.found) == maxPending })
+	for f, hop := range l.found {
+		if describe(hop) != "10.0.0.8" || l.NextHop(f, l.now()) != hop {
+			t.Fatalf("%v: %v", f, hop)
+		}
+	}
+}
+
+func TestHitsDoNotAllocate(t *testing.T) {
+	l := withPolicy(t)
+	ip(t, "route add 10.0.0.0/24 dev ib0 table 8")
+	wantHop(t, l, "10.0.0.5", "192.0.2.1", "10.0.0.8")
+	src, now := addr("10.0.0.5"), l.now()
+	destinations := []netip.Addr{addr("10.0.0.2"), addr("10.0.0.2"), addr("10.0.0.3"), addr("192.0.2.1")}
 	n := testing.AllocsPerRun(100, func() {
-		l.NextHop(src, a)
-		l.NextHop(src, a)
-		l.NextHop(src, b)
+		l.Poll(true, now)
+		l.Deadline()
+		for _, dst := range destinations {
+			if l.NextHop(host.Flow{Src: src, Dst: dst}, now).Kind != host.Unicast {
+				t.Fatal("a miss for ", dst)
+			}
+		}
 	})
 	if n != 0 {
 		t.Errorf("%v allocations", n)
 	}
 }
 
-func numbered(i int) netip.Addr { return netip.AddrFrom4([4]byte{10, 1, byte(i >> 8), byte(i)}) }
-
 func TestSweepKeepsBusyFlowsAndBoundsTheCache(t *testing.T) {
-	var c hopCache
-	busy := flow{dst: addr("10.0.0.2")}
-	c.put(busy, hop{busy.dst, Unicast})
+	const busy = -1
+	r := recent[int, bool]{perGeneration: 8192}
+	r.put(busy, true)
 	for i := range 1 << 16 {
-		c.put(flow{dst: numbered(i)}, hop{})
+		r.put(i, false)
 		if i%1000 > 0 {
 			continue
 		}
-		if h, _ := c.get(busy); h.addr != busy.dst || len(c.young)+len(c.old) > 2*hopsPerGeneration {
-			t.Fatalf("after %d addresses: hop %v, %d and %d entries", i, h, len(c.young), len(c.old))
+		if kept, _ := r.get(busy); !kept || len(r.young)+len(r.old) > 2*r.perGeneration {
+			t.Fatalf("after %d keys: kept %v, %d and %d entries", i, kept, len(r.young), len(r.old))
 		}
 	}
 }
 
-func BenchmarkNextHop(b *testing.B) {
-	for _, destinations := range []int{1, 4000, 1 << 16} {
-		b.Run(fmt.Sprint(destinations), func(b *testing.B) {
-			nstest.Enter(b)
-			l, _ := preparedLink(b, "ib0", "10.0.0.1/8")
-			src := addr("10.0.0.1")
-			for i := 0; b.Loop(); i++ {
-				l.NextHop(src, numbered(i%destinations))
-			}
-		})
+func TestChangeLogOutlivesItsGenerations(t *testing.T) {
+	var log changeLog
+	changed, busy := host.Flow{Dst: addr("192.0.2.1")}, host.Flow{Dst: addr("198.51.100.1")}
+	var idle, used answer
+	log.notePrefix(prefix("192.0.2.0/24"))
+	for i := range 4 * changesPerGeneration {
+		log.notePrefix(netip.PrefixFrom(numbered(i), 32))
+		if !log.outdates(changed, &idle) || log.outdates(busy, &used) {
+			t.Fatalf("wrong after %d changes", i)
+		}
+		used.serial = log.serial
+	}
+	if n := log.young.Size() + log.old.Size(); n > 2*changesPerGeneration {
+		t.Errorf("%d prefixes are kept", n)
 	}
 }

@@ -1,0 +1,136 @@
+package netdev
+
+import (
+	"errors"
+	"fmt"
+	"sync/atomic"
+	"time"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"ipoibd/internal/host"
+)
+
+const (
+	// queueLen is how many packets the TUN holds for us. It drops when full, so
+	// it must outlast the times that the daemon is not scheduled.
+	queueLen = 4096
+
+	requestTimeout  = 2 * time.Second
+	dumpAttempts    = 8
+	addrGenModeNone = 1 // IN6_ADDR_GEN_MODE_NONE
+)
+
+// configurer is the half of an Interface that blocks.
+type configurer struct {
+	kernel *netlink.Handle
+	index  int
+	device netlink.Link  // names the interface by index alone, so it survives a renaming
+	calls  atomic.Uint64 // counts the calls that have returned, for Synced
+}
+
+func (c *configurer) open(name string) (err error) {
+	if c.kernel, err = openHandle(); err != nil {
+		return err
+	}
+	found, err := c.kernel.LinkByName(name)
+	if err != nil {
+		return err
+	}
+	c.index = found.Attrs().Index
+	c.device = &netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: c.index}}
+	return nil
+}
+
+func (c *configurer) close() {
+	if c.kernel != nil {
+		c.kernel.Close()
+	}
+}
+
+// openHandle opens a socket for requests in the calling thread's namespace.
+func openHandle() (*netlink.Handle, error) {
+	kernel, err := netlink.NewHandle(unix.NETLINK_ROUTE)
+	if err != nil {
+		return nil, fmt.Errorf("opening a netlink socket: %w", err)
+	}
+	return kernel, kernel.SetSocketTimeout(requestTimeout)
+}
+
+// State reads the interface's present state.
+func (c *configurer) State() (host.State, error) {
+	defer c.calls.Add(1)
+	found, err := c.kernel.LinkByIndex(c.index)
+	if err != nil {
+		return host.State{}, failure("reading the interface's state", err)
+	}
+	a := found.Attrs()
+	s := host.State{Name: a.Name, Up: a.RawFlags&unix.IFF_UP != 0, MTU: a.MTU}
+	if a.Statistics != nil {
+		s.QueueDrops = a.Statistics.TxDropped
+	}
+	return s, nil
+}
+
+// Prepare configures a new interface and sets it up.
+func (c *configurer) Prepare(mtu int) error {
+	defer c.calls.Add(1)
+	// This comes before the MTU, which may be one that turns IPv6 off.
+	if err := c.stopAutomaticLinkLocal(); err != nil {
+		return err
+	}
+	if err := c.SetMTU(mtu); err != nil {
+		return err
+	}
+	if err := c.kernel.LinkSetTxQLen(c.device, queueLen); err != nil {
+		return failure("setting the queue length", err)
+	}
+	// The TUN has a queue of its own, so a qdisc before it only costs time. A
+	// kernel built without traffic control refuses, and keeps its default.
+	_ = c.kernel.QdiscReplace(&netlink.GenericQdisc{
+		QdiscAttrs: netlink.QdiscAttrs{LinkIndex: c.index, Parent: netlink.HANDLE_ROOT},
+		QdiscType:  "noqueue",
+	})
+	return failure("setting the interface up", c.kernel.LinkSetUp(c.device))
+}
+
+// stopAutomaticLinkLocal keeps the kernel from making up a link-local address.
+// It then takes the interface ID for autoconfiguration from the one we add.
+func (c *configurer) stopAutomaticLinkLocal() error {
+	err := c.kernel.LinkSetIP6AddrGenMode(c.device, addrGenModeNone)
+	if errors.Is(err, unix.EAFNOSUPPORT) || errors.Is(err, unix.EOPNOTSUPP) {
+		return nil // no IPv6 here
+	}
+	return failure("turning off the automatic link-local address", err)
+}
+
+// SetMTU sets the interface's MTU.
+func (c *configurer) SetMTU(mtu int) error {
+	defer c.calls.Add(1)
+	return failure(fmt.Sprint("setting the MTU to ", mtu), c.kernel.LinkSetMTU(c.device, mtu))
+}
+
+// failure says what was being done when err, if any, came from the kernel.
+func failure(doing string, err error) error {
+	switch {
+	case err == nil:
+		return nil
+	case errors.Is(err, unix.ENODEV), errors.As(err, new(netlink.LinkNotFoundError)):
+		return host.ErrGone
+	case errors.Is(err, unix.EPERM):
+		return fmt.Errorf("%s: %w; run as root (sudo) or with CAP_NET_ADMIN", doing, err)
+	}
+	return fmt.Errorf("%s: %w", doing, err)
+}
+
+// dump repeats a listing that a change interrupted. If changes never pause it
+// settles for the last one, which may lack or repeat an entry.
+func dump[T any](list func() ([]T, error)) (items []T, err error) {
+	for range dumpAttempts {
+		if items, err = list(); !errors.Is(err, netlink.ErrDumpInterrupted) {
+			return items, err
+		}
+	}
+	return items, nil
+}

@@ -1,0 +1,205 @@
+package netdev
+
+import (
+	"net/netip"
+	"slices"
+
+	"github.com/gaissmai/bart"
+	"golang.org/x/sys/unix"
+
+	"ipoibd/internal/host"
+)
+
+// slot is what, with the destination, `ip route replace` finds a route by.
+type slot struct {
+	table, metric uint32
+	from          netip.Prefix // of an IPv6 source route
+}
+
+// path is one way in which a route leads out through the interface, or a route of
+// the main table that refuses packets.
+type path struct {
+	slot
+	kind    uint8 // RTN_
+	gateway netip.Addr
+	prefSrc netip.Addr // of an IPv4 route, which vanishes with that address
+	object  uint32     // the ID of a nexthop object
+}
+
+func (p *path) refuses() bool {
+	return p.kind == unix.RTN_BLACKHOLE || p.kind == unix.RTN_UNREACHABLE || p.kind == unix.RTN_PROHIBIT || p.kind == unix.RTN_THROW
+}
+
+// routeChange is a route that was listed, added, replaced or deleted.
+type routeChange struct {
+	dst netip.Prefix
+	slot
+	paths             []path // none if the route leads elsewhere
+	multipath         bool
+	replaces, deleted bool
+}
+
+type mirrored struct {
+	path
+	// unsure leaves the answer to the kernel: the path may be gone, or be only one
+	// of its route's.
+	unsure bool
+	// masks says that the path may stand for a second route in its slot, which
+	// would outlive its deletion.
+	masks bool
+}
+
+// mirror holds the routes that lead out through the interface. A packet that
+// reaches us took one of them, so other routes need not be known. Wherever a
+// notification can be read in two ways, the mirror becomes unsure and never wrong.
+type mirror struct {
+	prefixes bart.Table[[]mirrored]
+	prefSrcs map[netip.Addr]int
+	objects  int // paths that use a nexthop object
+	// blurred says that a listing would settle paths of which we are unsure.
+	blurred bool
+}
+
+func newMirror(routes []routeChange) *mirror {
+	m := &mirror{prefSrcs: map[netip.Addr]int{}}
+	// Local routes come first, since add looks gateways up in them.
+	for _, local := range []bool{true, false} {
+		for _, c := range routes {
+			if (c.paths[0].kind == unix.RTN_LOCAL) == local {
+				m.apply(c)
+			}
+		}
+	}
+	return m
+}
+
+func (m *mirror) apply(c routeChange) {
+	if len(c.paths) == 0 && !c.replaces {
+		return
+	}
+	list, _ := m.prefixes.Get(c.dst)
+	replaced := false
+	if c.replaces {
+		list, replaced = m.vacate(list, c)
+	}
+	for _, p := range c.paths {
+		i := slices.IndexFunc(list, func(e mirrored) bool { return e.path == p })
+		switch {
+		case i < 0 && c.deleted:
+		case i < 0:
+			m.count(p, +1)
+			list = append(list, mirrored{path: p, unsure: c.multipath || !m.isPlain(p), masks: replaced})
+		case !c.deleted:
+			list[i].masks, list[i].unsure = true, list[i].unsure || c.multipath
+		case list[i].masks:
+			list[i].unsure, m.blurred = true, true
+		default:
+			m.count(p, -1)
+			list = slices.Delete(list, i, i+1)
+		}
+	}
+	if len(list) == 0 {
+		m.prefixes.Delete(c.dst)
+	} else {
+		m.prefixes.Insert(c.dst, list)
+	}
+}
+
+// vacate makes room for a replacement. The kernel does not say which route in the
+// slot it replaced, and that may have been another interface's.
+func (m *mirror) vacate(list []mirrored, c routeChange) (_ []mirrored, replaced bool) {
+	inSlot := func(e mirrored) bool { return e.slot == c.slot }
+	first := slices.IndexFunc(list, inSlot)
+	if first < 0 {
+		return list, false
+	}
+	// IPv6 prefers to replace a route that has a gateway if the new one has.
+	if len(c.paths) > 0 && !slices.ContainsFunc(list[first+1:], inSlot) &&
+		(c.dst.Addr().Is4() || list[first].gateway.IsValid() == c.paths[0].gateway.IsValid()) {
+		m.count(list[first].path, -1)
+		return slices.Delete(list, first, first+1), true
+	}
+	for i := range list {
+		list[i].unsure = list[i].unsure || inSlot(list[i])
+	}
+	m.blurred = true
+	return list, false
+}
+
+func (m *mirror) count(p path, delta int) {
+	if p.object != 0 {
+		m.objects += delta
+	}
+	if p.prefSrc.IsValid() {
+		if m.prefSrcs[p.prefSrc] += delta; m.prefSrcs[p.prefSrc] == 0 {
+			delete(m.prefSrcs, p.prefSrc)
+		}
+	}
+}
+
+// isPlain reports whether a path says in itself where its packets go.
+func (m *mirror) isPlain(p path) bool {
+	if p.kind != unix.RTN_UNICAST && p.kind != unix.RTN_BROADCAST || p.object != 0 || p.from.IsValid() {
+		return false
+	}
+	// IPv4 takes the host's own address, as a gateway, to mean none.
+	list, _ := m.prefixes.Lookup(p.gateway)
+	return !slices.ContainsFunc(list, func(e mirrored) bool { return e.kind == unix.RTN_LOCAL })
+}
+
+// maxTables bounds the work of a lookup.
+const maxTables = 16
+
+// lookup returns the next hop for dst if no rule could make it another: the main
+// table has a route, and every table that has one agrees.
+func (m *mirror) lookup(dst netip.Addr) (hop host.Hop, sure bool) {
+	// The longest prefix in each table decides for that table.
+	var tables [maxTables]uint32
+	decided := tables[:0]
+	for _, list := range m.prefixes.Supernets(netip.PrefixFrom(dst, dst.BitLen())) {
+		if len(list) > maxTables {
+			return host.Hop{}, false
+		}
+		byLonger := decided
+		for i := range list {
+			e := &list[i]
+			switch {
+			case slices.Contains(byLonger, e.table):
+				continue
+			case e.unsure, len(decided) == maxTables:
+				return host.Hop{}, false
+			case e.kind == unix.RTN_BROADCAST && e.table == unix.RT_TABLE_LOCAL:
+				return host.Hop{Kind: host.Broadcast, Addr: dst}, true
+			case outranked(e, list):
+				continue
+			case len(decided) > 0 && e.hop(dst) != hop:
+				return host.Hop{}, false
+			}
+			hop, decided = e.hop(dst), append(decided, e.table)
+		}
+	}
+	if len(decided) == 0 {
+		// A socket that is bound to the interface needs no route.
+		return host.Hop{Kind: host.Unicast, Addr: dst}, true
+	}
+	return hop, slices.Contains(decided, unix.RT_TABLE_MAIN)
+}
+
+func outranked(e *mirrored, list []mirrored) bool {
+	for i := range list {
+		if list[i].table == e.table && list[i].metric < e.metric {
+			return true
+		}
+	}
+	return false
+}
+
+func (p *path) hop(dst netip.Addr) host.Hop {
+	switch {
+	case p.kind == unix.RTN_BROADCAST:
+		return host.Hop{Kind: host.Broadcast, Addr: dst}
+	case p.gateway.IsValid():
+		return host.Hop{Kind: host.Unicast, Addr: p.gateway}
+	}
+	return host.Hop{Kind: host.Unicast, Addr: dst}
+}

@@ -1,0 +1,204 @@
+package netdev
+
+import (
+	"errors"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"ipoibd/internal/host"
+	"ipoibd/internal/rtnl"
+)
+
+// What one Poll may do.
+const (
+	notificationsPerPoll = 128
+	membersPerPoll       = 24 // of addresses, and as many of groups
+	answersPerPoll       = 64
+	// routesPerPoll outruns the notifications, so that a new mirror catches up.
+	routesPerPoll = 2 * notificationsPerPoll
+)
+
+// monitorBuffer holds some thousands of notifications.
+const monitorBuffer = 4 << 20
+
+// longAgo is a deadline that has always passed.
+var longAgo = time.Unix(1, 0)
+
+// watcher is the half of an Interface that the loop calls.
+type watcher struct {
+	hops
+	index   int
+	monitor *rtnl.Monitor
+	// announcesGroups says that the kernel has notifications of memberships.
+	announcesGroups bool
+
+	link      linkState
+	gone      bool
+	addresses addressTable
+	groups    groupTable
+
+	tables []table
+	lister *worker
+	kernel kernelSource
+	source source // the kernel, except in tests
+
+	// The Configurer's calls: how many have returned, how many had when the monitor
+	// was last emptied, and how many had when all their changes were last reported.
+	configured   *atomic.Uint64
+	read, synced uint64
+
+	stateChanged bool
+	events       []host.Event
+}
+
+func (w *watcher) open(index int, configured *atomic.Uint64, wake func()) error {
+	w.index, w.configured, w.source = index, configured, &w.kernel
+	w.addresses.members, w.groups.members = newMembers(), newMembers()
+	w.tables = []table{&w.addresses, &w.groups, &w.routes[ipv4], &w.routes[ipv6]}
+	w.lister = startWorker(len(w.tables), wake)
+	if err := errors.Join(w.subscribe(), w.kernel.open(index), w.hops.open(index, wake, w.emit)); err != nil {
+		return err
+	}
+	for _, t := range w.tables {
+		apply, err := t.list(w.source)()
+		if err != nil {
+			return err
+		}
+		apply()
+	}
+	// Opening counts as a call, so that Synced waits for the first events.
+	configured.Add(1)
+	w.link, w.stateChanged = linkState{up: true, fitsIPv6: true}, true
+	w.catchUp(0)
+	return nil
+}
+
+func (w *watcher) subscribe() (err error) {
+	w.monitor, err = rtnl.Open(unix.RTNLGRP_LINK,
+		unix.RTNLGRP_IPV4_IFADDR, unix.RTNLGRP_IPV4_ROUTE, unix.RTNLGRP_IPV4_RULE,
+		unix.RTNLGRP_IPV6_IFINFO, unix.RTNLGRP_IPV6_IFADDR, unix.RTNLGRP_IPV6_ROUTE, unix.RTNLGRP_IPV6_RULE)
+	if err != nil {
+		return err
+	}
+	// A kernel that refuses a group has no such notifications to give.
+	_ = w.monitor.Join(unix.RTNLGRP_NEXTHOP)
+	w.announcesGroups = w.monitor.Join(rtnl.GroupIPv4Memberships) == nil && w.monitor.Join(rtnl.GroupIPv6Memberships) == nil
+	// Without the privilege the buffer stays small, which only means more listings.
+	_ = unix.SetsockoptInt(w.Fd(), unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, monitorBuffer)
+	return nil
+}
+
+func (w *watcher) close() {
+	w.lister.stop()
+	w.hops.close()
+	w.kernel.close()
+	if w.monitor != nil {
+		w.monitor.Close()
+	}
+}
+
+// Fd is readable when notifications are waiting.
+func (w *watcher) Fd() int { return w.monitor.Fd() }
+
+// Deadline is when Poll is due though Fd is not readable.
+func (w *watcher) Deadline() (at time.Time) {
+	if w.behind || w.stateChanged || w.read != w.configured.Load() || w.lister.ready()+w.asker.ready() > 0 ||
+		w.addresses.hasWork() || w.groups.hasWork() || w.routes[ipv4].hasWork() || w.routes[ipv6].hasWork() {
+		return longAgo
+	}
+	for _, t := range w.tables {
+		if l := t.schedule(); l.waiting() && !w.gone {
+			if l.restUntil.IsZero() {
+				return longAgo
+			}
+			if at.IsZero() || l.restUntil.Before(at) {
+				at = l.restUntil
+			}
+		}
+	}
+	return at
+}
+
+// Synced reports whether Poll has reported all that the Configurer has done.
+func (w *watcher) Synced() bool { return w.synced == w.configured.Load() }
+
+// Reported has the groups listed again, unless the kernel announces their changes.
+func (w *watcher) Reported(time.Time) { w.groups.wanted = w.groups.wanted || !w.announcesGroups }
+
+// Poll returns a bounded batch of changes, lent until the next call.
+func (w *watcher) Poll(readable bool, now time.Time) []host.Event {
+	w.events = w.events[:0]
+	// A result is judged by the changes made while it was being worked out, so the
+	// results are counted first, and the notifications read after.
+	listings, answers, configured := w.lister.ready(), w.asker.ready(), w.configured.Load()
+	if readable || w.behind || listings+answers > 0 || configured != w.read {
+		w.readNotifications()
+		if !w.behind {
+			w.read = configured
+		}
+	}
+	if w.stateChanged {
+		w.stateChanged = false
+		w.emit(host.Event{Kind: host.StateChanged})
+	}
+	w.lister.finish(listings, now)
+	w.addresses.apply(membersPerPoll, w.reportAddress)
+	w.groups.apply(membersPerPoll, w.reportGroup)
+	w.asker.finish(min(answers, max(answersPerPoll-len(w.events), answersPerPoll/4)), now)
+	w.catchUp(routesPerPoll)
+	w.startListings(now)
+	if w.gone || w.addresses.current() && w.groups.current() {
+		w.synced = w.read
+	}
+	return w.events
+}
+
+func (w *watcher) emit(e host.Event) { w.events = append(w.events, e) }
+
+func (w *watcher) reportAddress(a host.Address, added bool) {
+	kind := host.AddressRemoved
+	if added {
+		kind = host.AddressAdded
+	}
+	w.emit(host.Event{Kind: kind, Address: a})
+}
+
+func (w *watcher) reportGroup(a host.Address, joined bool) {
+	kind := host.GroupLeft
+	if joined {
+		kind = host.GroupJoined
+	}
+	w.emit(host.Event{Kind: kind, Group: a.Prefix.Addr()})
+}
+
+func (w *watcher) fail(err error) {
+	if !w.gone {
+		w.gone = errors.Is(err, host.ErrGone)
+		w.emit(failed(err))
+	}
+}
+
+func (w *watcher) startListings(now time.Time) {
+	for _, t := range w.tables {
+		l := t.schedule()
+		if !l.waiting() || now.Before(l.restUntil) || w.gone {
+			continue
+		}
+		l.wanted, l.running = false, true
+		list := t.list(w.source)
+		w.lister.jobs <- func() func(time.Time) {
+			start := time.Now()
+			apply, err := list()
+			took := time.Since(start)
+			return func(now time.Time) {
+				l.end(took, err != nil, now)
+				apply()
+				if err != nil {
+					w.fail(err)
+				}
+			}
+		}
+	}
+}
