@@ -10,24 +10,18 @@ import (
 	"ipoibd/internal/nstest"
 )
 
-type resolver struct {
-	control.Handler
-	qpn uint32
-}
-
-func (r resolver) Resolve(_ context.Context, ip netip.Addr, askSA bool) (Resolution, error) {
-	if askSA {
-		return Resolution{IP: ip, Source: "sa"}, nil
-	}
-	return Resolution{IP: ip, QPN: r.qpn}, nil
-}
-
 func serve(t *testing.T, qpn uint32) *control.Server {
 	l, err := control.Listen("ib0", control.Here)
 	if err != nil {
 		t.Fatal(err)
 	}
-	server := control.NewServer(resolver{qpn: qpn})
+	server := control.NewServer()
+	control.Resolve.Handle(server, func(_ context.Context, args control.ResolveArgs) (Resolution, error) {
+		if args.AskSA {
+			return Resolution{IP: args.IP, Source: "sa"}, nil
+		}
+		return Resolution{IP: args.IP, QPN: qpn}, nil
+	})
 	server.Serve(l)
 	t.Cleanup(server.Close)
 	return server

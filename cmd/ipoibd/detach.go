@@ -123,7 +123,7 @@ func serveDetached(ctx context.Context, options daemon.Options, timeout time.Dur
 	parent := starter{os.NewFile(progressFd, "progress"), options.Log}
 	err := serve(ctx, options, timeout, parent)
 	if err != nil {
-		_ = parent.send(progress{Error: err.Error()}) // After a good start nobody listens.
+		_ = parent.send(progress{Error: withRemedy(err).Error()}) // After a good start nobody listens.
 		options.Log.Logger().Error("stopped", "error", err)
 	} else {
 		options.Log.Logger().Info("stopped")

@@ -2,6 +2,8 @@ package main
 
 import "github.com/urfave/cli/v2"
 
+func init() { register(20, downCommand) }
+
 func downCommand() *cli.Command {
 	return &cli.Command{
 		Name:      "down",

@@ -1,6 +1,12 @@
 package main
 
-import "github.com/urfave/cli/v2"
+import (
+	"github.com/urfave/cli/v2"
+
+	"ipoibd/internal/control"
+)
+
+func init() { register(90, flushCommand) }
 
 func flushCommand() *cli.Command {
 	return &cli.Command{
@@ -18,7 +24,8 @@ Example:
 			if err != nil {
 				return err
 			}
-			return client.Flush(c.Context)
+			_, err = control.Flush.Do(c.Context, client, control.None{})
+			return err
 		},
 	}
 }

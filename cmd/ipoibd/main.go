@@ -14,6 +14,7 @@ import (
 
 	"github.com/urfave/cli/v2"
 
+	"ipoibd/internal/api"
 	"ipoibd/internal/tunable"
 )
 
@@ -38,13 +39,38 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 	if err == nil {
 		return 0
 	}
-	for line := range strings.Lines(err.Error()) {
+	for line := range strings.Lines(withRemedy(err).Error()) {
 		fmt.Fprintln(stderr, "ipoibd:", printable(strings.TrimSuffix(line, "\n")))
 	}
 	if _, ok := errors.AsType[misuse](err); ok {
 		return exitMisuse
 	}
 	return exitFailed
+}
+
+// registration is a command, and its rank in the help and the manual.
+type registration struct {
+	rank  int
+	build func() *cli.Command
+}
+
+var registered []registration
+
+// register adds a command. Each command's file calls it from init.
+func register(rank int, build func() *cli.Command) {
+	registered = append(registered, registration{rank, build})
+	slices.SortStableFunc(registered, func(a, b registration) int { return a.rank - b.rank })
+}
+
+// withRemedy adds the flag that remedies a library's error, which names none.
+func withRemedy(err error) error {
+	switch {
+	case errors.Is(err, api.ErrNoSA):
+		return fmt.Errorf("%w: resolve without --sa", err)
+	case errors.Is(err, api.ErrNotEmbedded):
+		return fmt.Errorf("%w, or choose it with --underlay", err)
+	}
+	return err
 }
 
 func newApp() *cli.App {
@@ -58,11 +84,7 @@ hardware. NAME may be left out where there is one interface.
 Example:
   ipoibd up ib0 --address 10.0.0.1/24
   ipoibd mode connected`,
-		Version: buildVersion(),
-		Commands: []*cli.Command{
-			upCommand(), downCommand(), modeCommand(), statusCommand(), sysctlCommand(),
-			portsCommand(), resolveCommand(), monitorCommand(), flushCommand(),
-		},
+		Version:                   buildVersion(),
 		Action:                    noCommand,
 		HideHelpCommand:           true,
 		DisableSliceFlagSeparator: true,
@@ -71,7 +93,9 @@ Example:
 			return misusef("%w: see `ipoibd --help`", err)
 		},
 	}
-	for _, command := range app.Commands {
+	for _, r := range registered {
+		command := r.build()
+		app.Commands = append(app.Commands, command)
 		command.HideHelpCommand, command.UseShortOptionHandling = true, true
 		command.CustomHelpTemplate = commandHelp
 		command.OnUsageError = func(_ *cli.Context, err error, _ bool) error {

@@ -14,6 +14,7 @@ import (
 	"testing"
 	"time"
 
+	"ipoibd/internal/api"
 	"ipoibd/internal/control"
 	"ipoibd/internal/nstest"
 	"ipoibd/internal/tunable"
@@ -22,7 +23,6 @@ import (
 
 // fakeDaemon stands behind a real control socket.
 type fakeDaemon struct {
-	control.Handler
 	name   string
 	mu     sync.Mutex
 	values tunable.Values
@@ -33,12 +33,21 @@ func serveFake(t *testing.T, name string) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	server := control.NewServer(&fakeDaemon{name: name, values: tunable.Defaults()})
+	d, server := &fakeDaemon{name: name, values: tunable.Defaults()}, control.NewServer()
+	control.GetStatus.Handle(server, d.status)
+	control.GetTunables.Handle(server, d.tunables)
+	control.Set.Handle(server, d.set)
+	control.Load.Handle(server, d.set)
+	control.SetMode.Handle(server, d.setMode)
+	control.Monitor.Handle(server, d.monitor)
+	control.Resolve.Handle(server, func(context.Context, control.ResolveArgs) (ipoib.Resolution, error) {
+		return ipoib.Resolution{}, api.ErrNoSA
+	})
 	server.Serve(l)
 	t.Cleanup(server.Close)
 }
 
-func (d *fakeDaemon) Status() (control.Status, error) {
+func (d *fakeDaemon) status(context.Context, control.StatusArgs) (control.Status, error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	return control.Status{PID: 42, Status: ipoib.Status{
@@ -48,7 +57,7 @@ func (d *fakeDaemon) Status() (control.Status, error) {
 	}}, nil
 }
 
-func (d *fakeDaemon) Tunables() (settings []tunable.Setting, _ error) {
+func (d *fakeDaemon) tunables(context.Context, control.None) (settings []tunable.Setting, _ error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	for _, t := range tunable.All {
@@ -57,25 +66,24 @@ func (d *fakeDaemon) Tunables() (settings []tunable.Setting, _ error) {
 	return settings, nil
 }
 
-func (d *fakeDaemon) Set(_ context.Context, settings []tunable.Setting) (control.Change, error) {
+func (d *fakeDaemon) set(_ context.Context, args control.SettingsArgs) (control.Change, error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	return control.Change{Applied: settings}, d.values.Apply(settings...)
+	if args.Settings[0].Key == "soft.peers" {
+		return control.Change{}, api.ErrNotEmbedded
+	}
+	return control.Change{Applied: args.Settings}, d.values.Apply(args.Settings...)
 }
 
-func (d *fakeDaemon) Load(ctx context.Context, settings []tunable.Setting) (control.Change, error) {
-	return d.Set(ctx, settings)
+func (d *fakeDaemon) setMode(ctx context.Context, args control.ModeArgs) (ipoib.Switch, error) {
+	_, err := d.set(ctx, control.SettingsArgs{Settings: []tunable.Setting{{Key: "mode", Value: string(args.Mode)}}})
+	return ipoib.Switch{Mode: args.Mode, MTU: 1234}, err
 }
 
-func (d *fakeDaemon) SetMode(ctx context.Context, mode ipoib.Mode) (ipoib.Switch, error) {
-	_, err := d.Set(ctx, []tunable.Setting{{Key: "mode", Value: string(mode)}})
-	return ipoib.Switch{Mode: mode, MTU: 1234}, err
-}
-
-func (d *fakeDaemon) Monitor(_ context.Context, classes []string) (<-chan ipoib.Record, error) {
-	records := make(chan ipoib.Record, len(classes))
+func (d *fakeDaemon) monitor(_ context.Context, args control.MonitorArgs) (<-chan ipoib.Record, error) {
+	records := make(chan ipoib.Record, len(args.Classes))
 	defer close(records)
-	for _, class := range classes {
+	for _, class := range args.Classes {
 		records <- ipoib.Record{Time: time.Unix(1, 0), Class: class, Summary: "one\nline", Frame: []byte("<" + class + ">")}
 	}
 	return records, nil
@@ -145,6 +153,14 @@ func TestNoDaemon(t *testing.T) {
 	for _, line := range []string{"down", "mode", "mode ib0", "mode connected", "status", "status --json", "sysctl -a", "sysctl -p", "resolve ::1", "monitor", "flush"} {
 		expectError(t, line, exitFailed, "start one with `ipoibd up ib0`")
 	}
+}
+
+func TestRemediesNameTheFlags(t *testing.T) {
+	nstest.Enter(t)
+	serveFake(t, "ib0")
+	expectError(t, "resolve 10.0.0.2 --sa", exitFailed, "only InfiniBand has a subnet administrator: resolve without --sa")
+	expectError(t, "sysctl soft.peers=192.0.2.1", exitFailed, "remove them, or choose it with --underlay")
+	expectError(t, "flush", exitFailed, "the daemon of ib0 is older than this program")
 }
 
 func TestHelp(t *testing.T) {

@@ -15,6 +15,8 @@ import (
 
 var modeWords = []string{string(ipoib.Datagram), string(ipoib.Connected)}
 
+func init() { register(30, modeCommand) }
+
 func modeCommand() *cli.Command {
 	return &cli.Command{
 		Name:      "mode",
@@ -51,7 +53,7 @@ func mode(c *cli.Context) error {
 	}
 
 	if wanted == "" {
-		status, err := client.Status(c.Context)
+		status, err := client.Summary(c.Context)
 		if err != nil {
 			return err
 		}
@@ -62,7 +64,7 @@ func mode(c *cli.Context) error {
 		return nil
 	}
 
-	switched, err := client.SetMode(c.Context, wanted)
+	switched, err := control.SetMode.Do(c.Context, client, control.ModeArgs{Mode: wanted})
 	if err != nil {
 		return err
 	}

@@ -13,12 +13,14 @@ import (
 	"syscall"
 
 	"github.com/urfave/cli/v2"
-	"golang.org/x/sys/unix"
+	"golang.org/x/term"
 
 	"ipoibd/internal/capture"
 	"ipoibd/internal/control"
 	"ipoibd/ipoib"
 )
+
+func init() { register(80, monitorCommand) }
 
 func monitorCommand() *cli.Command {
 	return &cli.Command{
@@ -128,11 +130,7 @@ func monitorClasses(c *cli.Context) ([]string, error) {
 
 func isTerminal(w io.Writer) bool {
 	f, ok := w.(*os.File)
-	if !ok {
-		return false
-	}
-	_, err := unix.IoctlGetTermios(int(f.Fd()), unix.TCGETS)
-	return err == nil
+	return ok && term.IsTerminal(int(f.Fd()))
 }
 
 // recordSink is the terminal or the capture file.
@@ -153,7 +151,7 @@ func openRecordSink(c *cli.Context, client *control.Client) (recordSink, error) 
 		return sink, nil
 	}
 
-	status, err := client.Status(c.Context)
+	status, err := client.Summary(c.Context)
 	if err != nil {
 		return sink, err
 	}

@@ -14,6 +14,8 @@ import (
 	"ipoibd/internal/wire"
 )
 
+func init() { register(60, portsCommand) }
+
 func portsCommand() *cli.Command {
 	return &cli.Command{
 		Name:      "ports",

@@ -13,6 +13,8 @@ import (
 	"ipoibd/ipoib"
 )
 
+func init() { register(70, resolveCommand) }
+
 func resolveCommand() *cli.Command {
 	return &cli.Command{
 		Name:      "resolve",
@@ -53,7 +55,7 @@ func resolve(c *cli.Context) error {
 	if err != nil {
 		return err
 	}
-	r, err := client.Resolve(c.Context, ip.WithZone("").Unmap(), c.Bool("sa"))
+	r, err := control.Resolve.Do(c.Context, client, control.ResolveArgs{IP: ip.WithZone("").Unmap(), AskSA: c.Bool("sa")})
 	if err != nil {
 		return err
 	}

@@ -76,7 +76,7 @@ func waitUp(ctx context.Context, d *daemon.Daemon, timeout time.Duration, r repo
 		if err == nil {
 			return nil
 		}
-		status, statusErr := d.Status()
+		status, statusErr := d.Summary()
 		switch {
 		case ctx.Err() != nil || statusErr != nil:
 			return whyEnded(ctx, d)

@@ -16,6 +16,8 @@ import (
 	"ipoibd/ipoib"
 )
 
+func init() { register(40, statusCommand) }
+
 func statusCommand() *cli.Command {
 	return &cli.Command{
 		Name:      "status",

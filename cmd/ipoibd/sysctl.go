@@ -13,6 +13,8 @@ import (
 	"ipoibd/internal/tunable"
 )
 
+func init() { register(50, sysctlCommand) }
+
 func sysctlCommand() *cli.Command {
 	return &cli.Command{
 		Name:  "sysctl",
@@ -235,7 +237,7 @@ func (s *sysctlRun) showAndSet() error {
 		if wanted[client] == nil {
 			continue
 		}
-		change, err := client.Set(s.Context.Context, wanted[client])
+		change, err := control.Set.Do(s.Context.Context, client, control.SettingsArgs{Settings: wanted[client]})
 		if err != nil {
 			return err
 		}
@@ -246,7 +248,7 @@ func (s *sysctlRun) showAndSet() error {
 			continue
 		}
 		for _, client := range subjects[i] {
-			values, err := client.Tunables(s.Context.Context)
+			values, err := control.GetTunables.Do(s.Context.Context, client, control.None{})
 			if err != nil {
 				return err
 			}
@@ -293,7 +295,9 @@ func (s *sysctlRun) check() error {
 }
 
 func (s *sysctlRun) load() error {
-	apply := func(client *control.Client) (control.Change, error) { return client.Reload(s.Context.Context) }
+	apply := func(client *control.Client) (control.Change, error) {
+		return control.Reload.Do(s.Context.Context, client, control.None{})
+	}
 	if s.NArg() > 0 {
 		entries, err := s.readFile()
 		if err != nil {
@@ -304,7 +308,7 @@ func (s *sysctlRun) load() error {
 			if len(settings) == 0 {
 				return control.Change{Notices: []string{"the file sets nothing for " + client.Name}}, nil
 			}
-			return client.Load(s.Context.Context, settings)
+			return control.Load.Do(s.Context.Context, client, control.SettingsArgs{Settings: settings})
 		}
 	}
 	clients, err := s.daemons(tunable.Every)

@@ -16,6 +16,8 @@ import (
 
 const defaultUpTimeout = 15 * time.Second
 
+func init() { register(10, upCommand) }
+
 func upCommand() *cli.Command {
 	return &cli.Command{
 		Name:      "up",
@@ -148,7 +150,7 @@ type announcement struct {
 }
 
 func announce(d *daemon.Daemon) (announcement, error) {
-	status, err1 := d.Status()
+	status, err1 := d.Summary()
 	settings, err2 := d.Tunables()
 	if err := cmp.Or(err1, err2); err != nil {
 		return announcement{}, err

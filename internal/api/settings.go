@@ -108,3 +108,9 @@ func (s Settings) Clone() Settings {
 	s.Peers, s.Allow = slices.Clone(s.Peers), slices.Clone(s.Allow)
 	return s
 }
+
+// Setting is a tunable's bare key, such as cm.accept, and a value for it.
+type Setting struct {
+	Key   string `json:"key"`
+	Value string `json:"value"`
+}

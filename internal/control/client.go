@@ -6,28 +6,21 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"net"
-	"net/netip"
+	"os"
 	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
 
-	host "ipoibd/internal/host/netdev"
-	"ipoibd/internal/tunable"
-	"ipoibd/ipoib"
+	"ipoibd/internal/api"
+	"ipoibd/internal/netns"
 )
 
-const (
-	// quickTimeout is for requests that never wait on the fabric.
-	quickTimeout = 10 * time.Second
-	slowTimeout  = requestTimeout + ioTimeout
-	// retryInterval paces attempts on a daemon that has no room for a client.
-	retryInterval = 10 * time.Millisecond
-)
+// retryInterval paces attempts on a daemon that has no room for a client.
+const retryInterval = 10 * time.Millisecond
 
-// Client talks to one daemon. It holds no connection between calls, and is safe
-// for concurrent use.
+// Client is the way to one daemon, for Call.Do. It holds no connection between
+// calls, and is safe for concurrent use.
 type Client struct {
 	Name string
 	// PID is 0 if the daemon is outside the caller's PID namespace.
@@ -35,48 +28,17 @@ type Client struct {
 	// Away says that the interface is in another network namespace.
 	Away bool
 
-	address, netns string
+	address, namespace string
 }
 
 // Status returns the state of the interface and its daemon.
 func (c *Client) Status(ctx context.Context) (Status, error) {
-	return call[Status](ctx, c, quickTimeout, request{Op: opStatus})
+	return GetStatus.Do(ctx, c, StatusArgs{})
 }
 
-// Tunables returns the present value of every tunable.
-func (c *Client) Tunables(ctx context.Context) ([]tunable.Setting, error) {
-	return call[[]tunable.Setting](ctx, c, quickTimeout, request{Op: opTunables})
-}
-
-// Resolve looks an address up on the link, or at the subnet administrator.
-func (c *Client) Resolve(ctx context.Context, ip netip.Addr, askSA bool) (ipoib.Resolution, error) {
-	return call[ipoib.Resolution](ctx, c, slowTimeout, request{Op: opResolve, IP: ip, AskSA: askSA})
-}
-
-// SetMode switches the mode and waits for the paths to be rebuilt.
-func (c *Client) SetMode(ctx context.Context, mode ipoib.Mode) (ipoib.Switch, error) {
-	return call[ipoib.Switch](ctx, c, slowTimeout, request{Op: opMode, Mode: mode})
-}
-
-// Set calls Handler.Set.
-func (c *Client) Set(ctx context.Context, settings []tunable.Setting) (Change, error) {
-	return call[Change](ctx, c, slowTimeout, request{Op: opSet, Settings: settings})
-}
-
-// Load calls Handler.Load.
-func (c *Client) Load(ctx context.Context, settings []tunable.Setting) (Change, error) {
-	return call[Change](ctx, c, slowTimeout, request{Op: opLoad, Settings: settings})
-}
-
-// Reload calls Handler.Reload.
-func (c *Client) Reload(ctx context.Context) (Change, error) {
-	return call[Change](ctx, c, slowTimeout, request{Op: opReload})
-}
-
-// Flush empties the neighbour table.
-func (c *Client) Flush(ctx context.Context) error {
-	_, err := call[struct{}](ctx, c, quickTimeout, request{Op: opFlush})
-	return err
+// Summary is Status for a caller that needs no addresses, groups or peers.
+func (c *Client) Summary(ctx context.Context) (Status, error) {
+	return GetStatus.Do(ctx, c, StatusArgs{Summary: true})
 }
 
 // Down returns when the interface is gone, and as a rule the process too.
@@ -86,7 +48,7 @@ func (c *Client) Down(ctx context.Context) error {
 		defer unix.Close(process)
 	}
 	// A daemon that something else stopped meanwhile is down all the same.
-	if _, err := call[struct{}](ctx, c, quickTimeout, request{Op: opDown}); err != nil && !errors.Is(err, ErrNotRunning) {
+	if _, err := Down.Do(ctx, c, None{}); err != nil && !errors.Is(err, ErrNotRunning) {
 		return err
 	}
 	if openErr == nil {
@@ -97,94 +59,83 @@ func (c *Client) Down(ctx context.Context) error {
 }
 
 // Stream is a running monitor.
-type Stream struct {
-	conn    net.Conn
-	decoder *json.Decoder
-}
+type Stream = Items[api.Record]
 
 // Monitor starts to follow records of the given classes.
 func (c *Client) Monitor(ctx context.Context, classes []string) (*Stream, error) {
-	s, _, err := c.ask(ctx, quickTimeout, request{Op: opMonitor, Classes: classes})
-	return s, err
+	return Monitor.Open(ctx, c, MonitorArgs{Classes: classes})
 }
 
-// Next waits for a record. It returns io.EOF when the daemon has stopped or the
-// stream is closed.
-func (s *Stream) Next() (ipoib.Record, error) {
-	var record ipoib.Record
-	err := s.decoder.Decode(&record)
-	if isHangUp(err) || errors.Is(err, net.ErrClosed) {
-		err = io.EOF
-	}
-	return record, err
-}
-
-// Close ends the stream, and may be called while Next waits.
-func (s *Stream) Close() error { return s.conn.Close() }
-
-func call[T any](ctx context.Context, c *Client, timeout time.Duration, req request) (T, error) {
-	var result T
-	s, raw, err := c.ask(ctx, timeout, req)
-	if err != nil {
-		return result, err
-	}
-	s.Close()
-	return result, json.Unmarshal(raw, &result)
+// answer is a reply, and after a good one the connection that it came on.
+type answer struct {
+	reply
+	conn    *os.File
+	decoder *json.Decoder
 }
 
 // ask gets the reply to a request, and leaves the connection open.
-func (c *Client) ask(ctx context.Context, timeout time.Duration, req request) (*Stream, json.RawMessage, error) {
+func (c *Client) ask(ctx context.Context, op string, args any, public bool, timeout time.Duration) (*answer, error) {
+	request, err := encodeRequest(op, args)
+	if err != nil {
+		return nil, err
+	}
 	limited, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
-	req.Version = version
 	wasBusy := false
 	for limited.Err() == nil {
-		s, r, err := c.exchange(limited, req)
+		a, err := c.exchange(limited, request)
 		switch {
-		case r.Busy || errors.Is(err, syscall.EAGAIN):
+		case a.Busy || errors.Is(err, syscall.EAGAIN):
 			wasBusy = true
 			time.Sleep(retryInterval)
-		case r.Error != "":
-			return nil, nil, errors.New(r.Error)
+		case a.Error != "":
+			return nil, c.refusal(op, a.Error, a.cause(public))
 		case err == nil:
-			return s, r.Result, nil
+			return &a, nil
 		case isHangUp(err) || errors.Is(err, syscall.ECONNREFUSED):
-			return nil, nil, fmt.Errorf("%w for %s any more: start one with `ipoibd up %[2]s`", ErrNotRunning, c.Name)
+			return nil, fmt.Errorf("%w for %s any more: start one with `ipoibd up %[2]s`", ErrNotRunning, c.Name)
 		case limited.Err() == nil:
-			return nil, nil, fmt.Errorf("cannot talk to the daemon of %s: %w", c.Name, err)
+			return nil, fmt.Errorf("cannot talk to the daemon of %s: %w", c.Name, err)
 		}
 	}
 	switch {
 	case ctx.Err() != nil:
-		return nil, nil, ctx.Err()
+		return nil, ctx.Err()
 	case wasBusy:
-		return nil, nil, fmt.Errorf("the daemon of %s has too many clients: close some, or try again", c.Name)
+		return nil, fmt.Errorf("the daemon of %s has too many clients: close some, or try again", c.Name)
 	}
-	return nil, nil, fmt.Errorf("the daemon of %s did not answer within %v: see whether process %d is stopped", c.Name, timeout, c.PID)
+	return nil, fmt.Errorf("the daemon of %s did not answer within %v: see whether process %d is stopped", c.Name, timeout, c.PID)
 }
 
-// exchange makes one attempt. It returns a stream only with a good reply.
-func (c *Client) exchange(ctx context.Context, req request) (*Stream, reply, error) {
-	var r reply
+// refusal turns a daemon's error into the caller's.
+func (c *Client) refusal(op, text string, cause error) error {
+	if errors.Is(cause, ErrOldDaemon) {
+		text = fmt.Sprintf("the daemon of %s is older than this program, and does not know the request %q: "+
+			"replace it with `ipoibd down %[1]s` and `ipoibd up %[1]s`", c.Name, op)
+	}
+	return remoteError{text, cause}
+}
+
+// exchange makes one attempt.
+func (c *Client) exchange(ctx context.Context, request []byte) (answer, error) {
 	conn, _, err := c.dial()
 	if err != nil {
-		return nil, r, err
+		return answer{}, err
 	}
 	defer context.AfterFunc(ctx, func() { conn.Close() })()
 	// A daemon that hangs up before reading everything has still said why.
-	_ = json.NewEncoder(conn).Encode(req)
-	decoder := json.NewDecoder(conn)
-	if err := decoder.Decode(&r); err != nil || r.Error != "" {
+	_, _ = conn.Write(request)
+	a := answer{conn: conn, decoder: json.NewDecoder(conn)}
+	if err = a.decoder.Decode(&a.reply); err != nil || a.Error != "" {
 		conn.Close()
-		return nil, r, err
 	}
-	return &Stream{conn, decoder}, r, nil
+	return a, err
 }
 
 // dial connects without blocking, and checks who listens.
-func (c *Client) dial() (conn *net.UnixConn, pid int, err error) {
-	err = host.InNamespace(c.netns, func() (err error) {
-		conn, err = net.DialUnix("unix", nil, &net.UnixAddr{Name: c.address})
+func (c *Client) dial() (conn *os.File, pid int, err error) {
+	err = netns.Do(c.namespace, func() (err error) {
+		conn, err = connect(c.address)
 		return err
 	})
 	if err != nil {

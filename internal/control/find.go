@@ -9,17 +9,17 @@ import (
 	"syscall"
 	"time"
 
-	host "ipoibd/internal/host/netdev"
+	"ipoibd/internal/netns"
 )
 
 // ErrNotRunning means that no daemon serves the interface that was asked for.
 var ErrNotRunning = errors.New("no daemon is running")
 
 // List returns the daemons that a network namespace can reach, by name. The
-// namespace is as for host.InNamespace.
-func List(netns string) ([]*Client, error) {
+// namespace is as for netns.Do.
+func List(namespace string) ([]*Client, error) {
 	var sockets []socket
-	err := host.InNamespace(netns, func() (err error) {
+	err := netns.Do(namespace, func() (err error) {
 		sockets, err = listSockets()
 		return err
 	})
@@ -30,7 +30,7 @@ func List(netns string) ([]*Client, error) {
 	// Impostors share one deadline, so that many cost no more than one.
 	patience := time.Now().Add(time.Second)
 	for _, s := range sockets {
-		c := &Client{Name: s.name, Away: s.place == Away, address: s.address, netns: netns}
+		c := &Client{Name: s.name, Away: s.place == Away, address: s.address, namespace: namespace}
 		conn, pid, err := c.dial()
 		for errors.Is(err, syscall.EAGAIN) && time.Now().Before(patience) {
 			time.Sleep(retryInterval)
@@ -47,8 +47,8 @@ func List(netns string) ([]*Client, error) {
 }
 
 // Find returns the daemon of the named interface, or with no name the only one.
-func Find(netns, name string) (*Client, error) {
-	clients, err := List(netns)
+func Find(namespace, name string) (*Client, error) {
+	clients, err := List(namespace)
 	if err != nil {
 		return nil, err
 	}

@@ -12,7 +12,7 @@ import (
 
 func TestChoose(t *testing.T) {
 	here0, here1 := &Client{Name: "ib0", PID: 1}, &Client{Name: "ib1", PID: 2}
-	away0, twin0, away2 := &Client{Name: "ib0", PID: 3, Away: true}, &Client{Name: "ib0", PID: 4, Away: true}, &Client{Name: "ib2", PID: 5, Away: true}
+	away0, alsoAway0, away2 := &Client{Name: "ib0", PID: 3, Away: true}, &Client{Name: "ib0", PID: 4, Away: true}, &Client{Name: "ib2", PID: 5, Away: true}
 	for _, c := range []struct {
 		clients    []*Client
 		name, want string
@@ -23,10 +23,10 @@ func TestChoose(t *testing.T) {
 		{[]*Client{here0, here1}, "", "name one of ib0, ib1"},
 		{[]*Client{here0, here1}, "ib1", "process 2"},
 		{[]*Client{here0, away0, away2}, "", "process 1"},
-		{[]*Client{here0, away0, twin0}, "ib0", "process 1"},
+		{[]*Client{here0, away0, alsoAway0}, "ib0", "process 1"},
 		{[]*Client{here0, away2}, "ib2", "process 5"},
 		{[]*Client{away0}, "", "process 3"},
-		{[]*Client{away0, twin0}, "ib0", "choose one with --netns"},
+		{[]*Client{away0, alsoAway0}, "ib0", "choose one with --netns"},
 	} {
 		client, err := Choose(c.clients, c.name)
 		got := fmt.Sprint(err)

@@ -2,100 +2,101 @@
 //
 // A daemon listens on an abstract Unix socket, which belongs to one network
 // namespace and vanishes with its process. A connection carries one request and
-// one reply, each a line of JSON; after the reply to "monitor", records follow.
+// one reply, each a line of JSON; after the reply to a Feed, its items follow.
 // Each side checks the other's credentials.
+//
+// Package client is built on this one, so it imports no data plane. Nor does it
+// import net, which would link the C library into every such program.
 package control
 
 import (
-	"context"
 	"encoding/json"
-	"net/netip"
+	"errors"
+	"fmt"
+	"io/fs"
+	"strings"
 
-	"ipoibd/internal/tunable"
-	"ipoibd/ipoib"
+	"ipoibd/internal/api"
 )
 
-// version changes when an older peer would misread a message.
+// version changes when an older peer would misread a message. A new call or a
+// new field needs no change.
 const version = 1
 
-// Handler does what clients ask. Its methods are called concurrently, and their
-// contexts end when the client leaves.
-type Handler interface {
-	Status() (Status, error)
-	Tunables() ([]tunable.Setting, error)
-	Resolve(ctx context.Context, ip netip.Addr, askSA bool) (ipoib.Resolution, error)
-
-	SetMode(context.Context, ipoib.Mode) (ipoib.Switch, error)
-	// Set applies all the settings or none.
-	Set(context.Context, []tunable.Setting) (Change, error)
-	// Load is Set for the contents of a file: what needs a restart is reported
-	// and does not hold back the rest.
-	Load(context.Context, []tunable.Setting) (Change, error)
-	// Reload is Load for the daemon's own file.
-	Reload(context.Context) (Change, error)
-	Flush() error
-	Monitor(ctx context.Context, classes []string) (<-chan ipoib.Record, error)
-	// Down returns when the interface is gone.
-	Down() error
+// header holds the fields of every request. A call's arguments stand beside
+// them, in the same JSON object.
+type header struct {
+	Version int    `json:"version"`
+	Op      string `json:"op"`
 }
 
-// Status describes an interface and the daemon behind it.
-type Status struct {
-	ipoib.Status
-	// Netns is the namespace that the interface was put in, if any.
-	Netns       string `json:"netns,omitempty"`
-	PID         int    `json:"pid"`
-	Version     string `json:"version"`
-	Goroutines  int    `json:"goroutines"`
-	Descriptors int    `json:"descriptors"`
-	// Log is "stderr", "syslog" or a file's path, and empty while there is none.
-	Log    string `json:"log"`
-	Config string `json:"config"`
-	// ConfigError says why the file, as last saved, was not applied.
-	ConfigError string `json:"config_error,omitempty"`
-	// NeedsRestart lists the saved tunables that wait for the next start.
-	NeedsRestart []string `json:"needs_restart,omitempty"`
-}
-
-// Change is the outcome of setting tunables.
-type Change struct {
-	// Applied holds the settings that are now in force.
-	Applied []tunable.Setting `json:"applied"`
-	// Notices are for the operator to read.
-	Notices []string `json:"notices,omitempty"`
-}
-
-type operation string
-
-const (
-	opStatus   operation = "status"
-	opTunables operation = "tunables"
-	opResolve  operation = "resolve"
-	opMode     operation = "mode"
-	opSet      operation = "set"
-	opLoad     operation = "load"
-	opReload   operation = "reload"
-	opFlush    operation = "flush"
-	opMonitor  operation = "monitor"
-	opDown     operation = "down"
-)
-
-// isPublic reports whether any local user may ask for the operation.
-func (op operation) isPublic() bool { return op == opStatus || op == opTunables || op == opResolve }
-
-type request struct {
-	Version  int               `json:"version"`
-	Op       operation         `json:"op"`
-	Mode     ipoib.Mode        `json:"mode,omitempty"`
-	Settings []tunable.Setting `json:"settings,omitempty"`
-	IP       netip.Addr        `json:"ip,omitzero"`
-	AskSA    bool              `json:"sa,omitempty"`
-	Classes  []string          `json:"classes,omitempty"`
+func encodeRequest(op string, args any) ([]byte, error) {
+	fields := map[string]json.RawMessage{}
+	for _, part := range []any{args, header{version, op}} {
+		object, err := json.Marshal(part)
+		if err == nil {
+			err = json.Unmarshal(object, &fields)
+		}
+		if err != nil {
+			return nil, fmt.Errorf("cannot encode the %s request: %w", op, err)
+		}
+	}
+	line, err := json.Marshal(fields)
+	return append(line, '\n'), err
 }
 
 type reply struct {
 	Result json.RawMessage `json:"result,omitempty"`
 	Error  string          `json:"error,omitempty"`
+	// Code is the error's key in errorCodes, if it has one.
+	Code string `json:"code,omitempty"`
 	// Busy says that the request was not read, and may be sent again.
 	Busy bool `json:"busy,omitempty"`
 }
+
+// ErrOldDaemon means that the daemon does not know a call.
+var ErrOldDaemon = errors.New("the daemon does not know this request")
+
+// errorCodes lists the errors that errors.Is still finds on the client's side.
+var errorCodes = map[string]error{
+	"unknown_op":   ErrOldDaemon,
+	"permission":   fs.ErrPermission,
+	"no_sa":        api.ErrNoSA,
+	"not_embedded": api.ErrNotEmbedded,
+}
+
+var errNotOperator = fmt.Errorf("%w: only root or the daemon's owner may do this; try sudo", fs.ErrPermission)
+
+func errorReply(err error) reply {
+	for code, cause := range errorCodes {
+		if errors.Is(err, cause) {
+			return reply{Error: err.Error(), Code: code}
+		}
+	}
+	return reply{Error: err.Error()}
+}
+
+// cause returns the error in errorCodes that a failed reply stands for, or nil.
+// The first release sends no codes, so its two refusals are known by their text.
+func (r reply) cause(public bool) error {
+	switch {
+	case r.Code != "":
+		return errorCodes[r.Code]
+	case strings.HasPrefix(r.Error, ErrOldDaemon.Error()):
+		return ErrOldDaemon
+	case r.Error != errNotOperator.Error():
+		return nil
+	case public: // That release takes any call that it does not know for an operator's.
+		return ErrOldDaemon
+	}
+	return fs.ErrPermission
+}
+
+// remoteError is an error in the daemon's words.
+type remoteError struct {
+	text  string
+	cause error
+}
+
+func (e remoteError) Error() string { return e.text }
+func (e remoteError) Unwrap() error { return e.cause }

@@ -6,12 +6,10 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"net"
+	"os"
 	"sync"
 	"sync/atomic"
 	"time"
-
-	"ipoibd/ipoib"
 )
 
 // Operators are root and the daemon's owner; everyone else is a reader. The two
@@ -20,24 +18,36 @@ const (
 	maxOperators      = 128
 	maxReaders        = 128
 	maxReadersPerUser = 32
-	// maxReaderSnapshots bounds the memory, and the share of the interface's
-	// time, that readers can take by asking for a large status.
-	maxReaderSnapshots = 2
+	// maxCostlyCalls bounds the memory, and the share of the interface's time,
+	// that readers can take by asking for something such as a large status.
+	maxCostlyCalls = 2
 
 	maxOperatorRequest = 2 << 20
 	maxReaderRequest   = 16 << 10
 
-	ioTimeout      = 5 * time.Second
-	requestTimeout = 30 * time.Second
+	ioTimeout = 5 * time.Second
 	// closeGrace lets the last replies out when the server closes.
 	closeGrace = 200 * time.Millisecond
 )
 
-// Server answers clients on behalf of a Handler.
+// serverConn is what the server needs of a client's connection.
+type serverConn interface {
+	io.ReadWriteCloser
+	SetReadDeadline(time.Time) error
+	SetWriteDeadline(time.Time) error
+}
+
+// route is how one Call or Feed is answered.
+type route struct {
+	public, costly bool
+	serve          func(ctx context.Context, conn serverConn, request []byte)
+}
+
+// Server answers the calls that were given handlers with Call.Handle.
 type Server struct {
-	handler    Handler
+	routes     map[string]route
 	isOperator func(uid uint32) bool
-	snapshots  chan struct{}
+	costly     chan struct{}
 	refused    atomic.Uint64
 
 	closed  context.Context
@@ -45,25 +55,32 @@ type Server struct {
 	running sync.WaitGroup
 
 	mu                 sync.Mutex
-	listeners          []*net.UnixListener
+	listeners          []*os.File
 	operators, readers int
 	perReader          map[uint32]int
 }
 
-// NewServer returns a server with no sockets yet.
-func NewServer(h Handler) *Server {
+// NewServer returns a server with no handlers or sockets yet.
+func NewServer() *Server {
 	s := &Server{
-		handler:    h,
+		routes:     map[string]route{},
 		isOperator: isRootOrSelf,
-		snapshots:  make(chan struct{}, maxReaderSnapshots),
+		costly:     make(chan struct{}, maxCostlyCalls),
 		perReader:  map[uint32]int{},
 	}
 	s.closed, s.close = context.WithCancel(context.Background())
 	return s
 }
 
+func (s *Server) add(op string, r route) {
+	if _, taken := s.routes[op]; taken {
+		panic("control: two handlers for " + op)
+	}
+	s.routes[op] = r
+}
+
 // Serve takes over a listener and answers on it in the background.
-func (s *Server) Serve(l *net.UnixListener) {
+func (s *Server) Serve(l *os.File) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.listeners = append(s.listeners, l)
@@ -83,17 +100,17 @@ func (s *Server) StopListening() {
 	s.listeners = nil
 }
 
-// Close ends every request and waits for the handler's calls to return.
+// Close ends every request and waits for the handlers to return.
 func (s *Server) Close() {
 	s.StopListening()
 	s.close()
 	s.running.Wait()
 }
 
-func (s *Server) accept(l *net.UnixListener) {
+func (s *Server) accept(l *os.File) {
 	for {
-		conn, err := l.AcceptUnix()
-		if errors.Is(err, net.ErrClosed) {
+		conn, err := accept(l)
+		if errors.Is(err, os.ErrClosed) {
 			return
 		}
 		if err != nil { // Out of descriptors or memory, which may pass.
@@ -150,13 +167,13 @@ func (s *Server) release(uid uint32, operator bool) {
 }
 
 // converse serves one connection.
-func (s *Server) converse(conn net.Conn, operator bool) {
+func (s *Server) converse(conn serverConn, operator bool) {
 	ctx, cancel := context.WithCancel(s.closed)
 	defer cancel()
 	defer context.AfterFunc(s.closed, func() { time.AfterFunc(closeGrace, func() { conn.Close() }) })()
 
 	_ = conn.SetReadDeadline(time.Now().Add(ioTimeout))
-	req, err := readRequest(conn, operator)
+	r, request, err := s.readRequest(conn, operator)
 	if err != nil {
 		respond(conn, nil, err)
 		return
@@ -168,98 +185,48 @@ func (s *Server) converse(conn net.Conn, operator bool) {
 		cancel()
 	}()
 
-	if req.Op == opMonitor {
-		s.monitor(ctx, conn, req.Classes)
-		return
-	}
-	ctx, stop := context.WithTimeout(ctx, requestTimeout)
-	defer stop()
-	if !operator && req.Op == opStatus {
+	if r.costly && !operator {
 		select {
-		case s.snapshots <- struct{}{}:
-			defer func() { <-s.snapshots }()
+		case s.costly <- struct{}{}:
+			defer func() { <-s.costly }()
 		case <-ctx.Done():
 			return
 		}
 	}
-	result, err := s.dispatch(ctx, req)
-	respond(conn, result, err)
+	r.serve(ctx, conn, request)
 }
 
-// readRequest returns a request that the client is entitled to make.
-func readRequest(r io.Reader, operator bool) (request, error) {
+// readRequest returns a request that the client is entitled to make, and its route.
+func (s *Server) readRequest(conn io.Reader, operator bool) (route, []byte, error) {
 	limit := int64(maxReaderRequest)
 	if operator {
 		limit = maxOperatorRequest
 	}
-	var req request
-	switch err := json.NewDecoder(io.LimitReader(r, limit)).Decode(&req); {
-	case err != nil:
-		return req, fmt.Errorf("the request is malformed, late or longer than %d bytes", limit)
-	case req.Version != version:
-		return req, errors.New("the daemon is of another version than this program: restart it")
-	case !operator && !req.Op.isPublic():
-		return req, errors.New("permission denied: only root or the daemon's owner may do this; try sudo")
+	var request json.RawMessage
+	var h header
+	if json.NewDecoder(io.LimitReader(conn, limit)).Decode(&request) != nil || json.Unmarshal(request, &h) != nil {
+		return route{}, nil, fmt.Errorf("the request is malformed, late or longer than %d bytes", limit)
 	}
-	return req, nil
+	r, known := s.routes[h.Op]
+	switch {
+	case h.Version != version:
+		return r, nil, errors.New("the daemon is of another version than this program: restart it")
+	case !known:
+		return r, nil, fmt.Errorf("%w: restart it to run this version", ErrOldDaemon)
+	case !operator && !r.public:
+		return r, nil, errNotOperator
+	}
+	return r, request, nil
 }
 
-func (s *Server) dispatch(ctx context.Context, req request) (any, error) {
-	switch h := s.handler; req.Op {
-	case opStatus:
-		return h.Status()
-	case opTunables:
-		return h.Tunables()
-	case opResolve:
-		if !req.IP.IsValid() {
-			return nil, errors.New("the request names no IP address")
-		}
-		return h.Resolve(ctx, req.IP, req.AskSA)
-	case opMode:
-		return h.SetMode(ctx, req.Mode)
-	case opSet:
-		return h.Set(ctx, req.Settings)
-	case opLoad:
-		return h.Load(ctx, req.Settings)
-	case opReload:
-		return h.Reload(ctx)
-	case opFlush:
-		return nil, h.Flush()
-	case opDown:
-		return nil, h.Down()
-	}
-	return nil, errors.New("the daemon does not know this request: restart it to run this version")
-}
-
-func respond(conn net.Conn, result any, err error) {
+func respond(conn serverConn, result any, err error) {
 	var r reply
 	if err == nil {
 		r.Result, err = json.Marshal(result)
 	}
 	if err != nil {
-		r.Error = err.Error()
+		r = errorReply(err)
 	}
 	_ = conn.SetWriteDeadline(time.Now().Add(ioTimeout))
 	_ = json.NewEncoder(conn).Encode(r) // A client that left needs no reply.
-}
-
-// monitor streams records. A slow reader, such as a pager, may take as long as
-// it likes: the interface skips records rather than wait.
-func (s *Server) monitor(ctx context.Context, conn net.Conn, classes []string) {
-	records, err := s.handler.Monitor(ctx, classes)
-	respond(conn, nil, err)
-	if err != nil {
-		return
-	}
-	_ = conn.SetWriteDeadline(time.Time{})
-	stream(conn, records)
-}
-
-func stream(w io.Writer, records <-chan ipoib.Record) {
-	encoder := json.NewEncoder(w)
-	for record := range records {
-		if encoder.Encode(record) != nil {
-			return
-		}
-	}
 }

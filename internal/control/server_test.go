@@ -5,7 +5,9 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"io"
+	"io/fs"
 	"net"
 	"net/netip"
 	"strings"
@@ -13,9 +15,8 @@ import (
 	"testing"
 	"time"
 
+	"ipoibd/internal/api"
 	"ipoibd/internal/nstest"
-	"ipoibd/internal/tunable"
-	"ipoibd/ipoib"
 )
 
 // fakeHandler counts the calls that need an operator's rights.
@@ -25,38 +26,41 @@ type fakeHandler struct {
 	abandoned chan struct{}
 }
 
-func (h *fakeHandler) change() (Change, error) {
-	h.changes.Add(1)
-	return Change{}, nil
+func countChanges[Args, Result any](h *fakeHandler, s *Server, call Call[Args, Result]) {
+	call.Handle(s, func(context.Context, Args) (result Result, _ error) {
+		h.changes.Add(1)
+		return result, nil
+	})
 }
 
-func (h *fakeHandler) Status() (Status, error)              { return Status{Version: "fake"}, nil }
-func (h *fakeHandler) Tunables() ([]tunable.Setting, error) { return nil, errors.New("no tunables") }
-
-func (h *fakeHandler) Resolve(_ context.Context, ip netip.Addr, _ bool) (ipoib.Resolution, error) {
-	return ipoib.Resolution{IP: ip}, nil
+func (h *fakeHandler) newServer() *Server {
+	s := NewServer()
+	GetStatus.Handle(s, func(context.Context, StatusArgs) (Status, error) { return Status{Version: "fake"}, nil })
+	GetTunables.Handle(s, func(context.Context, None) ([]api.Setting, error) { return nil, errors.New("no tunables") })
+	Resolve.Handle(s, func(_ context.Context, args ResolveArgs) (api.Resolution, error) {
+		if args.AskSA {
+			return api.Resolution{}, fmt.Errorf("ib0: %w", api.ErrNoSA)
+		}
+		return api.Resolution{IP: args.IP}, nil
+	})
+	SetMode.Handle(s, func(_ context.Context, args ModeArgs) (api.Switch, error) {
+		h.changes.Add(1)
+		return api.Switch{Mode: args.Mode}, nil
+	})
+	countChanges(h, s, Set)
+	countChanges(h, s, Load)
+	countChanges(h, s, Reload)
+	countChanges(h, s, Flush)
+	countChanges(h, s, Down)
+	Monitor.Handle(s, h.monitor)
+	return s
 }
 
-func (h *fakeHandler) SetMode(_ context.Context, mode ipoib.Mode) (ipoib.Switch, error) {
+func (h *fakeHandler) monitor(ctx context.Context, args MonitorArgs) (<-chan api.Record, error) {
 	h.changes.Add(1)
-	return ipoib.Switch{Mode: mode}, nil
-}
-
-func (h *fakeHandler) Set(context.Context, []tunable.Setting) (Change, error)  { return h.change() }
-func (h *fakeHandler) Load(context.Context, []tunable.Setting) (Change, error) { return h.change() }
-func (h *fakeHandler) Reload(context.Context) (Change, error)                  { return h.change() }
-func (h *fakeHandler) Down() error                                             { return h.Flush() }
-
-func (h *fakeHandler) Flush() error {
-	h.changes.Add(1)
-	return nil
-}
-
-func (h *fakeHandler) Monitor(ctx context.Context, classes []string) (<-chan ipoib.Record, error) {
-	h.changes.Add(1)
-	records := make(chan ipoib.Record, len(classes))
-	for _, class := range classes {
-		records <- ipoib.Record{Class: class}
+	records := make(chan api.Record, len(args.Classes))
+	for _, class := range args.Classes {
+		records <- api.Record{Class: class}
 	}
 	context.AfterFunc(ctx, func() {
 		close(records)
@@ -76,7 +80,7 @@ type fixture struct {
 func newFixture(t *testing.T) *fixture {
 	nstest.Enter(t)
 	f := &fixture{handler: &fakeHandler{abandoned: make(chan struct{}, 1)}}
-	f.Server = NewServer(f.handler)
+	f.Server = f.handler.newServer()
 	f.isOperator = func(uint32) bool { return !f.asReader.Load() }
 	l, err := Listen("ib0", Here)
 	if err != nil {
@@ -95,11 +99,14 @@ func newFixture(t *testing.T) *fixture {
 
 func TestRequestsAndErrorsTravel(t *testing.T) {
 	f := newFixture(t)
-	if s, err := f.client.SetMode(t.Context(), ipoib.Connected); err != nil || s.Mode != ipoib.Connected {
+	if s, err := SetMode.Do(t.Context(), f.client, ModeArgs{api.Connected}); err != nil || s.Mode != api.Connected {
 		t.Errorf("SetMode: %v, %v", s, err)
 	}
-	if _, err := f.client.Tunables(t.Context()); err == nil || err.Error() != "no tunables" {
+	if _, err := GetTunables.Do(t.Context(), f.client, None{}); err == nil || err.Error() != "no tunables" {
 		t.Errorf("Tunables: %v", err)
+	}
+	if _, err := Resolve.Do(t.Context(), f.client, ResolveArgs{AskSA: true}); !errors.Is(err, api.ErrNoSA) || !strings.HasPrefix(err.Error(), "ib0: ") {
+		t.Errorf("Resolve: %v", err)
 	}
 	f.Close()
 	if _, err := f.client.Status(t.Context()); !errors.Is(err, ErrNotRunning) {
@@ -113,8 +120,8 @@ func TestRequestsAndErrorsTravel(t *testing.T) {
 func TestReadersChangeNothing(t *testing.T) {
 	f := newFixture(t)
 	f.asReader.Store(true)
-	for _, op := range []operation{opMode, opSet, opLoad, opReload, opFlush, opMonitor, opDown} {
-		if _, err := call[any](t.Context(), f.client, quickTimeout, request{Op: op}); err == nil || !strings.Contains(err.Error(), "only root") {
+	for _, op := range []string{SetMode.Op, Set.Op, Load.Op, Reload.Op, Flush.Op, Monitor.Op, Down.Op} {
+		if _, err := (Call[None, any]{Op: op}).Do(t.Context(), f.client, None{}); !errors.Is(err, fs.ErrPermission) || !strings.Contains(err.Error(), "only root") {
 			t.Errorf("%s: %v", op, err)
 		}
 	}
@@ -122,7 +129,7 @@ func TestReadersChangeNothing(t *testing.T) {
 		t.Errorf("%d calls reached the handler", n)
 	}
 	ip := netip.MustParseAddr("10.0.0.2")
-	if r, err := f.client.Resolve(t.Context(), ip, false); err != nil || r.IP != ip {
+	if r, err := Resolve.Do(t.Context(), f.client, ResolveArgs{IP: ip}); err != nil || r.IP != ip {
 		t.Errorf("Resolve: %v, %v", r, err)
 	}
 }
@@ -130,7 +137,7 @@ func TestReadersChangeNothing(t *testing.T) {
 func TestReadersCannotLockOperatorsOut(t *testing.T) {
 	f := newFixture(t)
 	f.asReader.Store(true)
-	var idle []net.Conn
+	var idle []io.Closer
 	for range maxReadersPerUser {
 		conn, _, err := f.client.dial()
 		if err != nil {
@@ -139,12 +146,12 @@ func TestReadersCannotLockOperatorsOut(t *testing.T) {
 		defer conn.Close()
 		idle = append(idle, conn)
 	}
-	if _, r, err := f.client.exchange(t.Context(), request{Version: version, Op: opStatus}); err != nil || !r.Busy || f.Refused() != 1 {
+	if r, err := f.client.exchange(t.Context(), []byte(`{"version":1,"op":"status"}`)); err != nil || !r.Busy || f.Refused() != 1 {
 		t.Fatalf("one reader too many: %+v, %v, %d refused", r, err, f.Refused())
 	}
 
 	f.asReader.Store(false)
-	if err := f.client.Flush(t.Context()); err != nil {
+	if _, err := Flush.Do(t.Context(), f.client, None{}); err != nil {
 		t.Errorf("an operator: %v", err)
 	}
 
@@ -179,7 +186,7 @@ func TestMonitorEndsWithItsClient(t *testing.T) {
 
 func TestLongRequestsAreRefused(t *testing.T) {
 	f := newFixture(t)
-	_, err := f.client.Set(t.Context(), []tunable.Setting{{Value: strings.Repeat("x", 2*maxOperatorRequest)}})
+	_, err := Set.Do(t.Context(), f.client, SettingsArgs{[]api.Setting{{Value: strings.Repeat("x", 2*maxOperatorRequest)}}})
 	if err == nil || !strings.Contains(err.Error(), "longer than") {
 		t.Errorf("got %v", err)
 	}
@@ -209,7 +216,7 @@ func FuzzRequest(f *testing.F) {
 	f.Fuzz(func(t *testing.T, data []byte, operator bool) {
 		h := &fakeHandler{abandoned: make(chan struct{}, 1)}
 		conn := &recordedConn{in: bytes.NewReader(data)}
-		NewServer(h).converse(conn, operator)
+		h.newServer().converse(conn, operator)
 		if !operator && h.changes.Load() > 0 {
 			t.Fatal("a reader changed something")
 		}

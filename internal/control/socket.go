@@ -5,12 +5,11 @@ import (
 	"crypto/rand"
 	"fmt"
 	"io"
-	"net"
 	"os"
 	"slices"
 	"strings"
 
-	"ipoibd/internal/tunable"
+	"ipoibd/internal/api"
 )
 
 // A socket is named @ipoibd/PLACE/NAME/RANDOM. Anyone may bind any abstract
@@ -28,9 +27,9 @@ const (
 )
 
 // Listen opens a control socket in the calling thread's network namespace.
-func Listen(name string, place Place) (*net.UnixListener, error) {
+func Listen(name string, place Place) (*os.File, error) {
 	address := fmt.Sprintf("%s%s/%s/%s", socketPrefix, place, name, rand.Text())
-	l, err := net.ListenUnix("unix", &net.UnixAddr{Name: address})
+	l, err := listen(address)
 	if err != nil {
 		return nil, fmt.Errorf("cannot open the control socket: %w", err)
 	}
@@ -67,7 +66,7 @@ func parseSockets(table io.Reader) ([]socket, error) {
 		}
 		rest, ours := strings.CutPrefix(columns[pathColumn], socketPrefix)
 		parts := strings.Split(rest, "/")
-		if !ours || len(parts) != 3 || tunable.CheckName(parts[1]) != nil {
+		if !ours || len(parts) != 3 || api.CheckName(parts[1]) != nil {
 			continue
 		}
 		if place := Place(parts[0]); place == Here || place == Away {

@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"cmp"
 	"fmt"
-	"net"
 	"os"
 	"slices"
 	"strconv"
@@ -12,20 +11,6 @@ import (
 
 	"golang.org/x/sys/unix"
 )
-
-// credentials returns who the kernel says is at the other end.
-func credentials(conn *net.UnixConn) (*unix.Ucred, error) {
-	raw, err := conn.SyscallConn()
-	if err != nil {
-		return nil, err
-	}
-	var peer *unix.Ucred
-	var sockErr error
-	err = raw.Control(func(fd uintptr) {
-		peer, sockErr = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED)
-	})
-	return peer, cmp.Or(err, sockErr)
-}
 
 func isRootOrSelf(uid uint32) bool { return uid == 0 || int(uid) == os.Geteuid() }
 

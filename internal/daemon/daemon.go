@@ -19,13 +19,14 @@ import (
 	"ipoibd/ipoib"
 )
 
-// link is what the daemon needs of an *ipoib.Interface.
-type link interface {
+// ipoibInterface is what the daemon needs of an *ipoib.Interface.
+type ipoibInterface interface {
 	WaitUp(context.Context) error
 	SetMode(context.Context, ipoib.Mode) (ipoib.Switch, error)
 	Settings() (ipoib.Settings, error)
 	Tune(func(*ipoib.Settings)) error
 	Status() (ipoib.Status, error)
+	Summary() (ipoib.Status, error)
 	Resolve(context.Context, netip.Addr) (ipoib.Resolution, error)
 	ResolveSA(context.Context, netip.Addr) (ipoib.Resolution, error)
 	FlushNeighbours() error
@@ -47,9 +48,9 @@ type Options struct {
 	Log     *Log
 }
 
-// Daemon serves one interface. It is a control.Handler.
+// Daemon serves one interface.
 type Daemon struct {
-	link    link
+	iface   ipoibInterface
 	config  ipoib.Config
 	version string
 	log     *Log
@@ -70,10 +71,10 @@ type Daemon struct {
 // Start opens the interface and does not wait for its link. On failure it
 // leaves nothing behind.
 func Start(o Options) (*Daemon, error) {
-	return start(o, func(c ipoib.Config) (link, error) { return ipoib.Open(c) })
+	return start(o, func(c ipoib.Config) (ipoibInterface, error) { return ipoib.Open(c) })
 }
 
-func start(o Options, open func(ipoib.Config) (link, error)) (*Daemon, error) {
+func start(o Options, open func(ipoib.Config) (ipoibInterface, error)) (*Daemon, error) {
 	path, err := filepath.Abs(cmp.Or(o.File, tunable.DefaultFile))
 	if err != nil {
 		return nil, err
@@ -98,10 +99,10 @@ func start(o Options, open func(ipoib.Config) (link, error)) (*Daemon, error) {
 	}
 	d.file.remember(entries)
 	d.config.Name, d.config.Settings, d.config.Logger = o.Name, &values.Settings, d.logger
-	if d.link, err = open(d.config); err != nil {
+	if d.iface, err = open(d.config); err != nil {
 		return nil, cmp.Or(alreadyServed(d.config), err)
 	}
-	d.server = control.NewServer(d)
+	d.server = d.newServer()
 	d.metrics.source = d.Status
 	d.watcher = newWatcher(d)
 
@@ -147,7 +148,7 @@ func (d *Daemon) listen() error {
 
 // WaitUp waits for the link to carry traffic. If ctx ends first, the error says
 // what the link waits for.
-func (d *Daemon) WaitUp(ctx context.Context) error { return d.link.WaitUp(ctx) }
+func (d *Daemon) WaitUp(ctx context.Context) error { return d.iface.WaitUp(ctx) }
 
 // Wait returns when ctx ends, the daemon is told to stop, or the interface ends
 // by itself, which alone is an error.
@@ -155,16 +156,16 @@ func (d *Daemon) Wait(ctx context.Context) error {
 	select {
 	case <-ctx.Done():
 	case <-d.stopped:
-	case <-d.link.Done():
+	case <-d.iface.Done():
 	}
-	return d.link.Err()
+	return d.iface.Err()
 }
 
 // Down removes the interface and frees every address that the daemon listens
 // on, so that another may start as soon as it returns.
 func (d *Daemon) Down() error {
 	d.stopOnce.Do(func() {
-		d.stopErr = d.link.Close()
+		d.stopErr = d.iface.Close()
 		d.mu.Lock()
 		d.metrics.close()
 		d.mu.Unlock()
@@ -183,8 +184,13 @@ func (d *Daemon) Close() error {
 }
 
 // Status describes the interface and the daemon.
-func (d *Daemon) Status() (control.Status, error) {
-	status, err := d.link.Status()
+func (d *Daemon) Status() (control.Status, error) { return d.describe(d.iface.Status()) }
+
+// Summary is Status without the addresses, groups and peers, and so is cheap.
+func (d *Daemon) Summary() (control.Status, error) { return d.describe(d.iface.Summary()) }
+
+// describe adds the daemon's part to the interface's status.
+func (d *Daemon) describe(status ipoib.Status, err error) (control.Status, error) {
 	if err != nil {
 		return control.Status{}, err
 	}
@@ -208,34 +214,10 @@ func (d *Daemon) Status() (control.Status, error) {
 	}, nil
 }
 
-// SetMode switches the mode and waits for the paths to be rebuilt.
-func (d *Daemon) SetMode(ctx context.Context, mode ipoib.Mode) (ipoib.Switch, error) {
-	d.mu.Lock()
-	d.file.overridden(tunable.Mode.Key)
-	d.mu.Unlock()
-	return d.link.SetMode(ctx, mode)
-}
-
-// Resolve looks an address up on the link, or at the subnet administrator.
-func (d *Daemon) Resolve(ctx context.Context, ip netip.Addr, askSA bool) (ipoib.Resolution, error) {
-	if askSA {
-		return d.link.ResolveSA(ctx, ip)
-	}
-	return d.link.Resolve(ctx, ip)
-}
-
-// Flush empties the neighbour table.
-func (d *Daemon) Flush() error { return d.link.FlushNeighbours() }
-
-// Monitor follows the interface's records until ctx ends.
-func (d *Daemon) Monitor(ctx context.Context, classes []string) (<-chan ipoib.Record, error) {
-	return d.link.Monitor(ctx, classes...)
-}
-
 // MTUNotices tells of an MTU ceiling that is above what the mode allows.
 func (d *Daemon) MTUNotices() []string {
-	settings, err1 := d.link.Settings()
-	status, err2 := d.link.Status()
+	settings, err1 := d.iface.Settings()
+	status, err2 := d.iface.Summary()
 	if err1 != nil || err2 != nil || status.MaxMTU == 0 || settings.MTU <= status.MaxMTU {
 		return nil
 	}

@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -19,22 +20,24 @@ import (
 	"ipoibd/ipoib"
 )
 
-// fakeLink keeps settings, and refuses ats.publish as a RoCE link does.
-type fakeLink struct {
-	link
+// fakeInterface keeps settings, and refuses ats.publish as a RoCE link does.
+type fakeInterface struct {
+	ipoibInterface
 	mu       sync.Mutex
 	settings ipoib.Settings
 	awaited  int
+	// listings counts the calls of Status, whose cost grows with the tables.
+	listings atomic.Int32
 	done     chan struct{}
 }
 
-func (l *fakeLink) Settings() (ipoib.Settings, error) {
+func (l *fakeInterface) Settings() (ipoib.Settings, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	return l.settings, nil
 }
 
-func (l *fakeLink) Tune(change func(*ipoib.Settings)) error {
+func (l *fakeInterface) Tune(change func(*ipoib.Settings)) error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	settings := l.settings
@@ -45,7 +48,7 @@ func (l *fakeLink) Tune(change func(*ipoib.Settings)) error {
 	return nil
 }
 
-func (l *fakeLink) SetMode(_ context.Context, mode ipoib.Mode) (ipoib.Switch, error) {
+func (l *fakeInterface) SetMode(_ context.Context, mode ipoib.Mode) (ipoib.Switch, error) {
 	silent := ipoib.PeerStatus{Addresses: []netip.Addr{netip.MustParseAddr("10.0.0.9")}}
 	return ipoib.Switch{Mode: mode, Unanswered: []ipoib.PeerStatus{silent}}, l.Tune(func(s *ipoib.Settings) {
 		s.Mode = mode
@@ -53,19 +56,25 @@ func (l *fakeLink) SetMode(_ context.Context, mode ipoib.Mode) (ipoib.Switch, er
 	})
 }
 
-func (l *fakeLink) Status() (ipoib.Status, error) {
+func (l *fakeInterface) Status() (ipoib.Status, error) {
+	l.listings.Add(1)
+	s, err := l.Summary()
+	s.Peers = []ipoib.PeerStatus{{Transport: "RC"}, {Transport: "RC"}}
+	return s, err
+}
+
+func (l *fakeInterface) Summary() (ipoib.Status, error) {
 	s, err := l.Settings()
 	return ipoib.Status{
 		Name: "ib0", Up: true, PKey: 0xffff, Mode: s.Mode, MaxMTU: map[ipoib.Mode]int{ipoib.Datagram: 2044, ipoib.Connected: 65520}[s.Mode],
-		Peers:    []ipoib.PeerStatus{{Transport: "RC"}, {Transport: "RC"}},
 		Counters: map[string]uint64{"tx_bytes": 7}, Drops: map[string]uint64{"too_big": 3},
 	}, err
 }
 
-func (l *fakeLink) Done() <-chan struct{} { return l.done }
-func (l *fakeLink) Err() error            { return nil }
+func (l *fakeInterface) Done() <-chan struct{} { return l.done }
+func (l *fakeInterface) Err() error            { return nil }
 
-func (l *fakeLink) Close() error {
+func (l *fakeInterface) Close() error {
 	close(l.done)
 	return nil
 }
@@ -73,13 +82,13 @@ func (l *fakeLink) Close() error {
 type fixture struct {
 	*Daemon
 	t    *testing.T
-	fake *fakeLink
+	fake *fakeInterface
 }
 
-func startFake(o Options) (*Daemon, *fakeLink, error) {
-	fake := &fakeLink{done: make(chan struct{})}
+func startFake(o Options) (*Daemon, *fakeInterface, error) {
+	fake := &fakeInterface{done: make(chan struct{})}
 	o.Name, o.Log = "ib0", NewLog("ib0")
-	d, err := start(o, func(c ipoib.Config) (link, error) {
+	d, err := start(o, func(c ipoib.Config) (ipoibInterface, error) {
 		fake.settings = *c.Settings
 		return fake, nil
 	})
@@ -144,7 +153,7 @@ func (f fixture) expect(assignments ...string) {
 }
 
 func (f fixture) set(assignments ...string) (control.Change, error) {
-	return f.Set(f.t.Context(), settings(assignments...))
+	return f.Daemon.set(f.t.Context(), control.SettingsArgs{Settings: settings(assignments...)})
 }
 
 func eventually(t *testing.T, what string, condition func() bool) {
@@ -216,4 +225,19 @@ func TestSetAwaitsTheModeAndGivesNotices(t *testing.T) {
 		t.Errorf("a switch: %v, %v", change, err)
 	}
 	f.expect("mode=connected", "mtu=9000", "pkey=0xffff")
+}
+
+func TestTunablesAndSummariesListNoPeers(t *testing.T) {
+	f := newFixture(t, newFile(t))
+	client, err := control.Find("", "ib0")
+	must(t, err)
+	_, err = f.set("mtu=9000", "pkey=7fff")
+	must(t, err)
+	f.expect("pkey=0xffff")
+	if s, err := client.Summary(t.Context()); err != nil || s.Mode != ipoib.Datagram || f.fake.listings.Load() != 0 {
+		t.Errorf("got %+v, %v, after %d calls of Status", s, err, f.fake.listings.Load())
+	}
+	if s, err := client.Status(t.Context()); err != nil || len(s.Peers) != 2 {
+		t.Errorf("got %+v, %v", s, err)
+	}
 }

@@ -16,8 +16,8 @@ import (
 type tunableFile struct {
 	path     string
 	required bool
-	// lines keeps a removed line too, so that a file seen half-written flips
-	// nothing when its other half comes back.
+	// lines keeps a removed line too, so that a partly written file changes no
+	// setting, then or when the rest is written.
 	lines        map[lineKey]line
 	problem      string
 	needsRestart []string
@@ -52,16 +52,16 @@ func (f *tunableFile) isNew(e tunable.Entry) bool {
 }
 
 // overridden notes a change by other means. A line that was absent at the time
-// is a new wish when it returns.
+// counts as a change when it returns.
 func (f *tunableFile) overridden(key string) {
 	maps.DeleteFunc(f.lines, func(k lineKey, l line) bool { return l.removed && k.key == key })
 }
 
-// Reload applies every key of the daemon's file, and waits for a change of mode.
-func (d *Daemon) Reload(ctx context.Context) (control.Change, error) {
+// reload applies every key of the daemon's file, and waits for a change of mode.
+func (d *Daemon) reload(ctx context.Context, _ control.None) (control.Change, error) {
 	change, err := d.applyFile(func(tunable.Entry) bool { return true })
 	if i := slices.IndexFunc(change.Applied, hasKey(tunable.Mode.Key)); i >= 0 {
-		switched, err := d.link.SetMode(ctx, ipoib.Mode(change.Applied[i].Value))
+		switched, err := d.iface.SetMode(ctx, ipoib.Mode(change.Applied[i].Value))
 		change.Notices = append(change.Notices, SwitchNotices(d.config.Name, switched)...)
 		return change, err
 	}
@@ -110,7 +110,7 @@ func (d *Daemon) applyFileLocked(wanted func(tunable.Entry) bool) (control.Chang
 			stillWaiting = append(stillWaiting, e.Key)
 		}
 	}
-	live, later, err := d.sort(chosen.Settings())
+	live, later, err := d.classify(chosen.Settings())
 	if err == nil {
 		err = d.applyLocked(live)
 	}

@@ -21,7 +21,7 @@ func (f fixture) resave(lines ...string) control.Status {
 }
 
 func (f fixture) switchTo(mode ipoib.Mode) {
-	_, err := f.SetMode(f.t.Context(), mode)
+	_, err := f.setMode(f.t.Context(), control.ModeArgs{Mode: mode})
 	must(f.t, err)
 }
 
@@ -36,7 +36,7 @@ func TestASaveAppliesOnlyWhatChanged(t *testing.T) {
 	f.resave("ib0.mode = DATAGRAM # reworded", "ib0.mtu = 1600")
 	f.expect("mode=connected", "mtu=1600")
 
-	_, err := f.Reload(t.Context())
+	_, err := f.reload(t.Context(), control.None{})
 	must(t, err)
 	f.expect("mode=datagram")
 }

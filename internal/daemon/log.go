@@ -1,10 +1,8 @@
 package daemon
 
 import (
-	"bytes"
 	"errors"
 	"fmt"
-	"io"
 	"log/slog"
 	"log/syslog"
 	"net"
@@ -30,7 +28,7 @@ const (
 type Log struct {
 	name        string
 	level       slog.LevelVar
-	lines       chan []byte
+	messages    chan message
 	lost        atomic.Uint64
 	destination atomic.Pointer[string]
 	closing     chan struct{}
@@ -39,22 +37,19 @@ type Log struct {
 
 // NewLog returns an interface's log, which has no destination yet.
 func NewLog(name string) *Log {
-	return &Log{name: name, lines: make(chan []byte, logBacklog), closing: make(chan struct{}), flushed: make(chan struct{})}
+	return &Log{name: name, messages: make(chan message, logBacklog), closing: make(chan struct{}), flushed: make(chan struct{})}
 }
 
 // Logger returns a logger that writes key=value lines, with text quoted.
-func (l *Log) Logger() *slog.Logger {
-	return slog.New(slog.NewTextHandler(l, &slog.HandlerOptions{Level: &l.level})).With("interface", l.name)
-}
+func (l *Log) Logger() *slog.Logger { return slog.New(newLogHandler(l)).With("interface", l.name) }
 
-// Write queues one line, or counts it as lost.
-func (l *Log) Write(line []byte) (int, error) {
+// enqueue queues a message, or counts it as lost.
+func (l *Log) enqueue(m message) {
 	select {
-	case l.lines <- bytes.Clone(line):
+	case l.messages <- m:
 	default:
 		l.lost.Add(1)
 	}
-	return len(line), nil
 }
 
 // Destination says where the log goes, or "" if nowhere so far.
@@ -68,14 +63,10 @@ func (l *Log) Destination() string {
 // ToStderr starts to write the log to standard error.
 func (l *Log) ToStderr() {
 	if stderrIsJournal() {
-		l.attach("stderr", writerFunc(func(line []byte) error {
-			priority, message := splitLine(line)
-			_, err := fmt.Fprintf(os.Stderr, "<%d>%s", priority, message)
-			return err
-		}))
+		l.attach("stderr", func(m message) { fmt.Fprintf(os.Stderr, "<%d>%s\n", m.priority(), m.text) })
 		return
 	}
-	l.attach("stderr", os.Stderr)
+	l.attach("stderr", func(m message) { fmt.Fprintln(os.Stderr, m.line()) })
 }
 
 // ToSystem starts to write the log to syslog, or failing that to a file. The
@@ -102,10 +93,7 @@ func (l *Log) toSyslog(socket string) error {
 	send := map[syslog.Priority]func(string) error{
 		syslog.LOG_DEBUG: w.Debug, syslog.LOG_INFO: w.Info, syslog.LOG_WARNING: w.Warning, syslog.LOG_ERR: w.Err,
 	}
-	l.attach("syslog", writerFunc(func(line []byte) error {
-		priority, message := splitLine(line)
-		return send[priority](string(message))
-	}))
+	l.attach("syslog", func(m message) { _ = send[m.priority()](m.text) })
 	return nil
 }
 
@@ -132,30 +120,27 @@ func (l *Log) toFile(folders []string) error {
 		}
 		_ = debug.SetCrashOutput(f, debug.CrashOptions{})
 		// Interfaces of one name in several namespaces share the file.
-		pid := fmt.Appendf(nil, " pid=%d\n", os.Getpid())
-		l.attach(f.Name(), writerFunc(func(line []byte) error {
-			_, err := f.Write(append(bytes.TrimSuffix(line, []byte("\n")), pid...))
-			return err
-		}))
+		l.attach(f.Name(), func(m message) { fmt.Fprintf(f, "%s pid=%d\n", m.line(), os.Getpid()) })
 		return nil
 	}
 	return errors.New("there is no syslog and no folder to write to, so nothing is logged: set XDG_STATE_HOME, or use --foreground")
 }
 
-func (l *Log) attach(destination string, w io.Writer) {
+// attach starts to hand messages to write, which has nowhere to report a failure.
+func (l *Log) attach(destination string, write func(message)) {
 	l.destination.Store(&destination)
 	go func() {
 		defer close(l.flushed)
 		for {
 			select {
-			case line := <-l.lines:
-				_, _ = w.Write(line) // There is nowhere to report a failure.
-				if len(l.lines) == 0 && l.lost.Load() > 0 {
+			case m := <-l.messages:
+				write(m)
+				if len(l.messages) == 0 && l.lost.Load() > 0 {
 					l.Logger().Warn("the log's destination was too slow", "lost_messages", l.lost.Swap(0))
 				}
 			case <-l.closing:
-				for len(l.lines) > 0 {
-					_, _ = w.Write(<-l.lines)
+				for len(l.messages) > 0 {
+					write(<-l.messages)
 				}
 				return
 			}
@@ -173,26 +158,6 @@ func (l *Log) Close() {
 	case <-l.flushed:
 	case <-time.After(logFlushTime):
 	}
-}
-
-type writerFunc func([]byte) error
-
-func (f writerFunc) Write(line []byte) (int, error) { return len(line), f(line) }
-
-// splitLine takes the time and level off a line, for a destination that keeps
-// them by itself.
-func splitLine(line []byte) (syslog.Priority, []byte) {
-	_, line, _ = bytes.Cut(line, []byte(" level="))
-	level, message, _ := bytes.Cut(line, []byte(" "))
-	switch string(level) {
-	case "DEBUG":
-		return syslog.LOG_DEBUG, message
-	case "WARN":
-		return syslog.LOG_WARNING, message
-	case "ERROR":
-		return syslog.LOG_ERR, message
-	}
-	return syslog.LOG_INFO, message
 }
 
 // stderrIsJournal makes the test that systemd.exec(5) describes.

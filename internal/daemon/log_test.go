@@ -1,6 +1,7 @@
 package daemon
 
 import (
+	"log/slog"
 	"net"
 	"os"
 	"path/filepath"
@@ -44,6 +45,19 @@ func TestLogFallsBackToAFolderThatWorks(t *testing.T) {
 	}
 }
 
+func TestLinesAreThoseOfATextHandler(t *testing.T) {
+	l := NewLog("ib0")
+	var want strings.Builder
+	record := slog.NewRecord(time.Date(2026, 1, 2, 3, 4, 5, 678900000, time.UTC), slog.LevelWarn, "a level=ERROR b", 0)
+	record.Add("level", 3, "time", "soon")
+	for _, h := range []slog.Handler{newLogHandler(l), slog.NewTextHandler(&want, nil)} {
+		must(t, h.WithAttrs([]slog.Attr{slog.Int("n", 1)}).WithGroup("peer").Handle(t.Context(), record))
+	}
+	if got := (<-l.messages).line() + "\n"; got != want.String() {
+		t.Errorf("got %q, want %q", got, want.String())
+	}
+}
+
 func TestSyslogGetsThePriority(t *testing.T) {
 	keepCrashesOnStderr(t)
 	path, read := listenDatagrams(t)
@@ -63,10 +77,7 @@ func TestAStuckDestinationBlocksNobody(t *testing.T) {
 	for range logBacklog + 5 {
 		l.Logger().Info("again")
 	}
-	l.attach("test", writerFunc(func(line []byte) error {
-		lines <- string(line)
-		return nil
-	}))
+	l.attach("test", func(m message) { lines <- m.text })
 	for range logBacklog {
 		<-lines
 	}

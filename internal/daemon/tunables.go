@@ -30,18 +30,18 @@ func (d *Daemon) Tunables() ([]tunable.Setting, error) {
 
 // pkey returns the partition in use, which the name or the port may have chosen.
 func (d *Daemon) pkey() uint16 {
-	status, _ := d.link.Status() // An interface that has ended is in none.
+	status, _ := d.iface.Summary() // An interface that has ended is in none.
 	return cmp.Or(status.PKey, d.config.PKey)
 }
 
 func (d *Daemon) valuesLocked() (tunable.Values, error) {
-	settings, err := d.link.Settings()
+	settings, err := d.iface.Settings()
 	return tunable.Values{Config: d.config, Settings: settings, LogLevel: d.log.level.Level(), MetricsListen: d.metrics.address}, err
 }
 
-// Set applies all the settings or none, and waits for a change of mode.
-func (d *Daemon) Set(ctx context.Context, settings []tunable.Setting) (control.Change, error) {
-	live, later, err := d.sort(settings)
+// set applies all the settings or none, and waits for a change of mode.
+func (d *Daemon) set(ctx context.Context, args control.SettingsArgs) (control.Change, error) {
+	live, later, err := d.classify(args.Settings)
 	if err != nil {
 		return control.Change{}, err
 	}
@@ -52,18 +52,18 @@ func (d *Daemon) Set(ctx context.Context, settings []tunable.Setting) (control.C
 	return d.command(ctx, live, nil)
 }
 
-// Load is Set, except that what needs a restart is only reported.
-func (d *Daemon) Load(ctx context.Context, settings []tunable.Setting) (control.Change, error) {
-	live, later, err := d.sort(settings)
+// load is set, except that what needs a restart is only reported.
+func (d *Daemon) load(ctx context.Context, args control.SettingsArgs) (control.Change, error) {
+	live, later, err := d.classify(args.Settings)
 	if err != nil {
 		return control.Change{}, err
 	}
 	return d.command(ctx, live, later)
 }
 
-// sort checks settings and parts the live ones from the keys that could change
+// classify checks settings, and separates the live ones from the keys that change
 // only with a restart. A start-only key that keeps its value is neither.
-func (d *Daemon) sort(settings []tunable.Setting) (live []tunable.Setting, later []string, err error) {
+func (d *Daemon) classify(settings []tunable.Setting) (live []tunable.Setting, later []string, err error) {
 	for _, s := range settings {
 		t, err := tunable.Lookup(s.Key)
 		if err != nil {
@@ -112,7 +112,7 @@ func (d *Daemon) command(ctx context.Context, live []tunable.Setting, later []st
 
 	var switched ipoib.Switch
 	if i := slices.IndexFunc(live, hasKey(tunable.Mode.Key)); i >= 0 {
-		if switched, err = d.link.SetMode(ctx, ipoib.Mode(live[i].Value)); err != nil {
+		if switched, err = d.iface.SetMode(ctx, ipoib.Mode(live[i].Value)); err != nil {
 			return control.Change{}, err
 		}
 	}
@@ -133,7 +133,7 @@ func (d *Daemon) applyLocked(settings []tunable.Setting) error {
 		return err
 	}
 	if err = d.metrics.listenOn(after.MetricsListen); err == nil {
-		err = d.link.Tune(func(s *ipoib.Settings) {
+		err = d.iface.Tune(func(s *ipoib.Settings) {
 			// `ipoibd mode` or `ip link` may have changed s since it was read.
 			now := tunable.Values{Settings: *s}
 			_ = now.Apply(settings...) // They applied above.

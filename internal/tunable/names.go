@@ -7,8 +7,11 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"unicode/utf8"
 
 	"github.com/xrash/smetrics"
+
+	"ipoibd/internal/api"
 )
 
 // Prefix starts every full name.
@@ -40,20 +43,18 @@ func (s Scope) rank() int {
 	return 2
 }
 
-const (
-	globCharacters = `*?[\`
-	maxNameLen     = 15 // IFNAMSIZ less the final zero
-)
+const globCharacters = `*?[\`
 
-// CheckName refuses what cannot be an interface's name, to Linux or in a key.
+// CheckName is api.CheckName for a name that must also stand in a key and on the
+// command line, where it must not read as a glob, an option or a mode.
 func CheckName(name string) error {
-	switch {
-	case name == "" || len(name) > maxNameLen:
-		return fmt.Errorf("%s cannot name an interface: use 1 to %d bytes, such as ib0", quote(name), maxNameLen)
-	case !isWord(name) || name[0] == '-' || strings.ContainsAny(name, "/:%"+globCharacters):
-		return fmt.Errorf("%s cannot name an interface: use no spaces, no leading - and none of / : %% * ? [ \\", quote(name))
-	case slices.Contains([]string{".", "..", "all", string(Every), "datagram", "connected"}, name):
-		return fmt.Errorf("%s is reserved and cannot name an interface: use a name such as ib0", quote(name))
+	switch err := api.CheckName(name); {
+	case err != nil:
+		return err
+	case name[0] == '-' || strings.ContainsAny(name, globCharacters):
+		return fmt.Errorf("%q cannot name an interface: use no leading - and none of * ? [ \\", name)
+	case name == string(api.Datagram) || name == string(api.Connected):
+		return fmt.Errorf("%q is reserved and cannot name an interface: use a name such as ib0", name)
 	}
 	return nil
 }
@@ -100,6 +101,9 @@ func parseScope(text string) (Scope, error) {
 	switch {
 	case strings.EqualFold(text, string(Every)), strings.EqualFold(text, "all"):
 		return Every, nil
+	case scope.IsName() && isWord(text) && utf8.RuneCountInString(text) < len(text):
+		// No interface has a name beyond ASCII, but stored files with one must still load.
+		return scope, nil
 	case scope.IsName():
 		return scope, CheckName(text)
 	}

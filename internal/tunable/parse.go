@@ -1,15 +1,15 @@
 package tunable
 
 import (
-	"bytes"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"slices"
 	"strings"
 	"unicode"
-	"unicode/utf16"
 	"unicode/utf8"
+
+	textunicode "golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
 )
 
 // Entry is one checked line of a file. Its Value is canonical.
@@ -179,22 +179,9 @@ func trim(text string) string {
 	})
 }
 
-// decode returns a file as UTF-8 with Unix line ends.
+// decode returns a file as UTF-8 with Unix line ends. A byte-order mark may say
+// that it is in UTF-16.
 func decode(data []byte) string {
-	var order binary.ByteOrder
-	switch {
-	case bytes.HasPrefix(data, []byte{0xff, 0xfe}):
-		order = binary.LittleEndian
-	case bytes.HasPrefix(data, []byte{0xfe, 0xff}):
-		order = binary.BigEndian
-	}
-	text := string(data)
-	if order != nil {
-		units := make([]uint16, len(data)/2)
-		for i := range units {
-			units[i] = order.Uint16(data[2*i:])
-		}
-		text = string(utf16.Decode(units))
-	}
-	return strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(text)
+	text, _, _ := transform.Bytes(textunicode.BOMOverride(transform.Nop), data) // Bad input becomes U+FFFD.
+	return strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(string(text))
 }

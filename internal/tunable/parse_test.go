@@ -47,8 +47,8 @@ var habits = map[string]string{
 
 func TestEachHabitGivesTheCleanResult(t *testing.T) {
 	want := Entries{
-		{Scope: "ib0.8001", Setting: Setting{"mode", "connected"}},
-		{Scope: Every, Setting: Setting{"cm.accept", "0"}},
+		{Scope: "ib0.8001", Setting: Setting{Key: "mode", Value: "connected"}},
+		{Scope: Every, Setting: Setting{Key: "cm.accept", Value: "0"}},
 	}
 	for name, text := range habits {
 		if got, err := Parse("f", []byte(text)); err != nil || !reflect.DeepEqual(got, want) {

@@ -9,6 +9,7 @@ import (
 	"net/netip"
 	"time"
 
+	"ipoibd/internal/api"
 	"ipoibd/internal/outbox"
 	"ipoibd/ipoib"
 )
@@ -25,17 +26,14 @@ type Values struct {
 // Defaults returns the values that hold where nothing is set.
 func Defaults() Values {
 	return Values{
-		Config:   ipoib.Config{SendQueue: 128, RecvQueue: 256},
+		Config:   ipoib.Config{SendQueue: api.DefaultSendQueue, RecvQueue: api.DefaultRecvQueue},
 		Settings: ipoib.DefaultSettings(),
 		LogLevel: slog.LevelInfo,
 	}
 }
 
 // Setting is a bare key, such as cm.accept, and a value for it.
-type Setting struct {
-	Key   string `json:"key"`
-	Value string `json:"value"`
-}
+type Setting = api.Setting
 
 // Apply sets each of the settings in turn, and stops at the first bad one.
 func (v *Values) Apply(settings ...Setting) error {
@@ -155,7 +153,8 @@ var (
 		"Use the embedded adapter, on this network.")
 )
 
-// All lists every tunable, in the order of the manual.
+// All lists every tunable, in the order of the manual. An entry here is all that
+// the file, `sysctl`, `up --set`, the manual and the completions need of a new one.
 var All = []*Tunable{
 	Mode,
 	MTU,

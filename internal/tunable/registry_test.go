@@ -55,7 +55,7 @@ func TestPrintedDefaultsGiveTheDefaults(t *testing.T) {
 
 func TestTheLaterAdapterWins(t *testing.T) {
 	v := Defaults()
-	if err := v.Apply(Setting{"device", "mlx5_0"}, Setting{"underlay", "eth0"}); err != nil {
+	if err := v.Apply(Setting{Key: "device", Value: "mlx5_0"}, Setting{Key: "underlay", Value: "eth0"}); err != nil {
 		t.Fatal(err)
 	}
 	if v.Config.Device != "" || v.Config.Underlay != "eth0" {

@@ -1,0 +1,90 @@
+package control
+
+import (
+	"net/netip"
+
+	"ipoibd/internal/api"
+)
+
+// The calls that a daemon answers. Old commands meet new daemons and the
+// reverse, so an Op and a JSON name keep their meaning and type for good, and a
+// JSON name has one type in all calls. An older daemon ignores an argument that
+// it does not know, so one that must not be ignored needs a new Op.
+var (
+	// GetStatus describes the interface and its daemon.
+	GetStatus = Call[StatusArgs, Status]{Op: "status", Public: true, Costly: true}
+	// GetTunables returns the present value of every tunable.
+	GetTunables = Call[None, []api.Setting]{Op: "tunables", Public: true}
+	// Resolve looks an address up on the link, or at the subnet administrator.
+	Resolve = Call[ResolveArgs, api.Resolution]{Op: "resolve", Public: true, Timeout: fabricTimeout}
+
+	// SetMode switches the mode and waits for the paths to be rebuilt.
+	SetMode = Call[ModeArgs, api.Switch]{Op: "mode", Timeout: fabricTimeout}
+	// Set applies all the settings or none.
+	Set = Call[SettingsArgs, Change]{Op: "set", Timeout: fabricTimeout}
+	// Load is Set for the contents of a file: what needs a restart is reported
+	// and does not hold back the rest.
+	Load = Call[SettingsArgs, Change]{Op: "load", Timeout: fabricTimeout}
+	// Reload is Load for the daemon's own file.
+	Reload = Call[None, Change]{Op: "reload", Timeout: fabricTimeout}
+	// Flush empties the neighbour table.
+	Flush = Call[None, None]{Op: "flush"}
+	// Down returns when the interface is gone.
+	Down = Call[None, None]{Op: "down"}
+
+	// Monitor follows records of the given classes.
+	Monitor = Feed[MonitorArgs, api.Record]{Op: "monitor"}
+)
+
+// StatusArgs are the arguments of GetStatus.
+type StatusArgs struct {
+	// Summary lets the daemon leave out the addresses, groups and peers.
+	Summary bool `json:"summary,omitempty"`
+}
+
+// ResolveArgs are the arguments of Resolve.
+type ResolveArgs struct {
+	IP    netip.Addr `json:"ip,omitzero"`
+	AskSA bool       `json:"sa,omitempty"`
+}
+
+// ModeArgs are the arguments of SetMode.
+type ModeArgs struct {
+	Mode api.Mode `json:"mode,omitempty"`
+}
+
+// SettingsArgs are the arguments of Set and Load.
+type SettingsArgs struct {
+	Settings []api.Setting `json:"settings,omitempty"`
+}
+
+// MonitorArgs are the arguments of Monitor.
+type MonitorArgs struct {
+	Classes []string `json:"classes,omitempty"`
+}
+
+// Status describes an interface and the daemon behind it.
+type Status struct {
+	api.Status
+	// Netns is the namespace that the interface was put in, if any.
+	Netns       string `json:"netns,omitempty"`
+	PID         int    `json:"pid"`
+	Version     string `json:"version"`
+	Goroutines  int    `json:"goroutines"`
+	Descriptors int    `json:"descriptors"`
+	// Log is "stderr", "syslog" or a file's path, and empty while there is none.
+	Log    string `json:"log"`
+	Config string `json:"config"`
+	// ConfigError says why the file, as last saved, was not applied.
+	ConfigError string `json:"config_error,omitempty"`
+	// NeedsRestart lists the saved tunables that wait for the next start.
+	NeedsRestart []string `json:"needs_restart,omitempty"`
+}
+
+// Change is the outcome of setting tunables.
+type Change struct {
+	// Applied holds the settings that are now in force.
+	Applied []api.Setting `json:"applied"`
+	// Notices are for the operator to read.
+	Notices []string `json:"notices,omitempty"`
+}
