@@ -88,16 +88,16 @@ func spawn() (child *exec.Cmd, fromChild, toChild *os.File, err error) {
 	}
 	defer childIn.Close()
 
-	keepInheritedFromChild()
+	closeInheritedOnExec()
 	child = exec.Command(self, slices.Insert(slices.Clone(os.Args[1:]), 1, "--"+detachedFlag)...)
 	child.ExtraFiles = []*os.File{childOut, childIn}
 	child.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
 	return child, fromChild, toChild, child.Start()
 }
 
-// keepInheritedFromChild stops the daemon from holding, for months, a pipe or a
+// closeInheritedOnExec stops the daemon from holding, for months, a pipe or a
 // lock that the caller's shell happened to have open.
-func keepInheritedFromChild() {
+func closeInheritedOnExec() {
 	entries, _ := os.ReadDir("/proc/self/fd")
 	for _, entry := range entries {
 		if fd, err := strconv.Atoi(entry.Name()); err == nil && fd > syscall.Stderr {

@@ -122,6 +122,8 @@ func TestMisuse(t *testing.T) {
 		"up ib0 --adress 10.0.0.1/24":         "did you mean --address?",
 		"up ib0 --mode":                       "needs a value",
 		"up ib0 --device --foreground":        "needs a value",
+		"up ib0 --config=":                    "is empty",
+		"up ib0 --peer 192.0.2.1 --peer x":    `soft.peers: "x"`,
 		"up ib0 --underlay=":                  "is empty",
 		"up --mode conected ib0":              "did you mean connected?",
 		"up ib0 --address 10.0.0.1":           "with a prefix length",

@@ -31,8 +31,8 @@ type reporter interface {
 func serve(ctx context.Context, options daemon.Options, timeout time.Duration, r reporter) (err error) {
 	ctx, stop := signal.NotifyContext(ctx, os.Interrupt, syscall.SIGTERM)
 	defer stop()
-	hangUps := make(chan os.Signal, 1)
-	signal.Notify(hangUps, syscall.SIGHUP)
+	sighup := make(chan os.Signal, 1)
+	signal.Notify(sighup, syscall.SIGHUP)
 	signal.Ignore(syscall.SIGPIPE) // A closed log pipe must not end the link.
 
 	d, err := daemon.Start(options)
@@ -41,7 +41,7 @@ func serve(ctx context.Context, options daemon.Options, timeout time.Duration, r
 	}
 	defer func() { err = errors.Join(err, d.Close()) }()
 	go func() {
-		for range hangUps {
+		for range sighup {
 			d.Reread()
 		}
 	}()

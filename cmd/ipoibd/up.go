@@ -33,24 +33,33 @@ Example:
   ipoibd up ib0 --device mlx5_0:1 --address 10.0.0.1/24
   ipoibd up ib0 --underlay eth0 --address 10.0.0.1/24 --mode connected
   ipoibd up ib0.8001 --set cm.accept=0`,
-		Flags: []cli.Flag{
-			&cli.StringFlag{Name: "device", Usage: "use the RDMA port `DEV[:PORT]`, or the one with this GUID"},
-			&cli.StringFlag{Name: "underlay", Usage: "use the embedded adapter, on the network of `IFACE|ADDR`"},
-			&cli.StringSliceFlag{Name: "peer", Usage: "copy group packets to the underlay address `ADDR`"},
-			&cli.StringSliceFlag{Name: "address", Usage: "give the interface the address `CIDR`"},
-			&cli.StringFlag{Name: "mode", Usage: "start in `MODE`: datagram (the default) or connected"},
-			&cli.StringFlag{Name: "mtu", Usage: "keep the MTU at or below `BYTES`"},
-			&cli.StringFlag{Name: "pkey", Usage: "join the partition `HEX`"},
-			&cli.StringFlag{Name: "netns", Usage: "put the interface in the network namespace `NS`"},
+		Flags: append(tunableFlags(),
 			&cli.StringFlag{Name: "config", Usage: "follow `FILE` in place of " + tunable.DefaultFile, TakesFile: true},
 			&cli.StringSliceFlag{Name: "set", Usage: "set a tunable, as `KEY=VALUE` with the bare key"},
 			&cli.StringFlag{Name: "timeout", Usage: "wait `TIME` for the link: 15s by default, 0 for ever"},
 			switchFlag("foreground", "stay attached, log to stderr and wait for ever, as for systemd"),
 			&cli.BoolFlag{Name: detachedFlag, Hidden: true},
-		},
+		),
 		Action: up,
 	}
 }
+
+// tunableFlags returns the options that each stand for a tunable. Its key is the
+// option's name with _ for -, unless tunableOfFlag has another.
+func tunableFlags() []cli.Flag {
+	return []cli.Flag{
+		&cli.StringFlag{Name: "device", Usage: "use the RDMA port `DEV[:PORT]`, or the one with this GUID"},
+		&cli.StringFlag{Name: "underlay", Usage: "use the embedded adapter, on the network of `IFACE|ADDR`"},
+		&cli.StringSliceFlag{Name: "peer", Usage: "copy group packets to the underlay address `ADDR`"},
+		&cli.StringSliceFlag{Name: "address", Usage: "give the interface the address `CIDR`"},
+		&cli.StringFlag{Name: "mode", Usage: "start in `MODE`: datagram (the default) or connected"},
+		&cli.StringFlag{Name: "mtu", Usage: "keep the MTU at or below `BYTES`"},
+		&cli.StringFlag{Name: "pkey", Usage: "join the partition `HEX`"},
+		&cli.StringFlag{Name: "netns", Usage: "put the interface in the network namespace `NS`"},
+	}
+}
+
+var tunableOfFlag = map[string]string{"peer": "soft.peers"}
 
 func up(c *cli.Context) error {
 	if c.NArg() == 0 {
@@ -110,19 +119,21 @@ func flagSettings(c *cli.Context, name string) ([]tunable.Setting, error) {
 		}
 		settings = append(settings, tunable.Setting{Key: key, Value: value})
 	}
-	for _, flag := range []string{"device", "underlay", "mode", "mtu", "pkey", "netns", "config"} {
-		switch {
-		case !c.IsSet(flag):
-		case c.String(flag) == "":
-			return nil, fmt.Errorf("--%s is empty: give it a value, or leave it out", flag)
-		case flag != "config":
-			settings = append(settings, tunable.Setting{Key: flag, Value: c.String(flag)})
+	for _, flag := range tunableFlags() {
+		option := flag.Names()[0]
+		if !c.IsSet(option) {
+			continue
 		}
+		value := c.String(option) // A switch reads as true or false.
+		if _, isList := flag.(*cli.StringSliceFlag); isList {
+			value = strings.Join(c.StringSlice(option), " ")
+		} else if value == "" {
+			return nil, errEmpty(option)
+		}
+		settings = append(settings, tunable.Setting{Key: cmp.Or(tunableOfFlag[option], strings.ReplaceAll(option, "-", "_")), Value: value})
 	}
-	for _, list := range []struct{ flag, key string }{{"address", "address"}, {"peer", "soft.peers"}} {
-		if c.IsSet(list.flag) {
-			settings = append(settings, tunable.Setting{Key: list.key, Value: strings.Join(c.StringSlice(list.flag), " ")})
-		}
+	if c.IsSet("config") && c.String("config") == "" {
+		return nil, errEmpty("config")
 	}
 
 	for i, s := range settings {
@@ -141,6 +152,10 @@ func flagSettings(c *cli.Context, name string) ([]tunable.Setting, error) {
 		return nil, fmt.Errorf("--device and --underlay each choose an adapter: give one")
 	}
 	return settings, nil
+}
+
+func errEmpty(option string) error {
+	return fmt.Errorf("--%s is empty: give it a value, or leave it out", option)
 }
 
 // announcement is what `up` has to say of a link that works.

@@ -27,12 +27,13 @@ func List(namespace string) ([]*Client, error) {
 		return nil, err
 	}
 	var clients []*Client
-	// Impostors share one deadline, so that many cost no more than one.
-	patience := time.Now().Add(time.Second)
+	// Listeners with a full backlog share one deadline, so that any number of
+	// them delay a command by a second at most.
+	deadline := time.Now().Add(time.Second)
 	for _, s := range sockets {
 		c := &Client{Name: s.name, Away: s.place == Away, address: s.address, namespace: namespace}
 		conn, pid, err := c.dial()
-		for errors.Is(err, syscall.EAGAIN) && time.Now().Before(patience) {
+		for errors.Is(err, syscall.EAGAIN) && time.Now().Before(deadline) {
 			time.Sleep(retryInterval)
 			conn, pid, err = c.dial()
 		}

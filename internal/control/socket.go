@@ -42,7 +42,8 @@ type socket struct {
 	place         Place
 }
 
-// listSockets returns the claims in the calling thread's network namespace.
+// listSockets returns the listeners with a daemon's name in the calling thread's
+// network namespace.
 func listSockets() ([]socket, error) {
 	f, err := os.Open("/proc/thread-self/net/unix")
 	if err != nil {

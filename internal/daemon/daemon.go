@@ -57,6 +57,7 @@ type Daemon struct {
 	logger  *slog.Logger
 	server  *control.Server
 	watcher *watcher
+	census  censusCache
 
 	stopOnce sync.Once
 	stopErr  error
@@ -103,7 +104,7 @@ func start(o Options, open func(ipoib.Config) (ipoibInterface, error)) (*Daemon,
 		return nil, cmp.Or(alreadyServed(d.config), err)
 	}
 	d.server = d.newServer()
-	d.metrics.source = d.Status
+	d.metrics.source = d.takeReading
 	d.watcher = newWatcher(d)
 
 	if err = d.metrics.listenOn(values.MetricsListen); err == nil {
@@ -117,7 +118,8 @@ func start(o Options, open func(ipoib.Config) (ipoibInterface, error)) (*Daemon,
 	return d, nil
 }
 
-// alreadyServed words the commonest reason for a name to be taken.
+// alreadyServed returns an error if another daemon holds the name, which is the
+// commonest reason for an open to fail.
 func alreadyServed(c ipoib.Config) error {
 	other, err := control.Find(c.Netns, c.Name)
 	if err != nil || other.Away {

@@ -44,8 +44,9 @@ func (f *tunableFile) remember(entries tunable.Entries) {
 	f.lines = lines
 }
 
-// isNew reports whether a line says something else than it last did. Comparing
-// lines, not outcomes, keeps a default from taking over from a removed line.
+// isNew reports whether a line differs from the last version of it. Lines are
+// compared, and not the resulting values, so that removing an interface's line
+// does not put an unchanged line of a wider scope into force.
 func (f *tunableFile) isNew(e tunable.Entry) bool {
 	old, known := f.lines[lineKey{e.Scope, e.Key}]
 	return !known || old.value != e.Value

@@ -30,20 +30,34 @@ type Metric struct {
 	Labels        []string
 	IsCounter     bool
 
-	samples func(s *control.Status, emit sampleFunc)
+	samples func(s *reading, emit sampleFunc)
+}
+
+// reading is all that one scrape reports.
+type reading struct {
+	control.Status // without its lists
+	census
+}
+
+func (d *Daemon) takeReading() (reading, error) {
+	summary, err := d.Summary()
+	if err != nil {
+		return reading{}, err
+	}
+	counts, err := d.census.get(time.Now(), d.iface.Status)
+	return reading{summary, counts}, err
 }
 
 type sampleFunc func(value float64, labels ...string)
 
-func gauge(name, meaning string, value func(*control.Status) int) Metric {
-	return Metric{Name: name, Meaning: meaning, samples: func(s *control.Status, emit sampleFunc) { emit(float64(value(s))) }}
+func gauge(name, meaning string, value func(*reading) int) Metric {
+	return Metric{Name: name, Meaning: meaning, samples: func(s *reading, emit sampleFunc) { emit(float64(value(s))) }}
 }
 
 // tally is a gauge for each value of a label, those with none included.
-func tally(name, meaning, label string, values []string, count func(*control.Status, map[string]int)) Metric {
-	return Metric{Name: name, Meaning: meaning, Labels: []string{label}, samples: func(s *control.Status, emit sampleFunc) {
-		counts := map[string]int{}
-		count(s, counts)
+func tally(name, meaning, label string, values []string, count func(*reading) map[string]int) Metric {
+	return Metric{Name: name, Meaning: meaning, Labels: []string{label}, samples: func(s *reading, emit sampleFunc) {
+		counts := count(s)
 		for _, value := range values {
 			emit(float64(counts[value]), value)
 		}
@@ -63,34 +77,26 @@ func Metrics() []Metric {
 		{
 			Name: "ipoibd_info", Meaning: "Always 1; the labels describe the daemon and its port.",
 			Labels: []string{"version", "adapter", "device", "port", "link_layer", "pkey"},
-			samples: func(s *control.Status, emit sampleFunc) {
+			samples: func(s *reading, emit sampleFunc) {
 				emit(1, s.Version, s.Port.Adapter, s.Port.Device, fmt.Sprint(s.Port.Number), s.Port.LinkLayer, fmt.Sprintf("0x%04x", s.PKey))
 			},
 		},
-		gauge("ipoibd_up", "1 while the link carries traffic.", func(s *control.Status) int { return oneIf(s.Up) }),
+		gauge("ipoibd_up", "1 while the link carries traffic.", func(s *reading) int { return oneIf(s.Up) }),
 		tally("ipoibd_mode", "1 for the present mode, 0 for the other.", "mode", []string{string(ipoib.Datagram), string(ipoib.Connected)},
-			func(s *control.Status, counts map[string]int) { counts[string(s.Mode)]++ }),
-		gauge("ipoibd_mtu_bytes", "The interface's MTU.", func(s *control.Status) int { return s.MTU }),
-		gauge("ipoibd_datagram_mtu_bytes", "The largest IP packet in one UD message.", func(s *control.Status) int { return s.DatagramMTU }),
-		gauge("ipoibd_neighbours", "Entries in the neighbour table.", func(s *control.Status) int { return s.Neighbours }),
-		gauge("ipoibd_queue_pairs", "The UD queue pair and all connections.", func(s *control.Status) int { return s.QueuePairs }),
+			func(s *reading) map[string]int { return map[string]int{string(s.Mode): 1} }),
+		gauge("ipoibd_mtu_bytes", "The interface's MTU.", func(s *reading) int { return s.MTU }),
+		gauge("ipoibd_datagram_mtu_bytes", "The largest IP packet in one UD message.", func(s *reading) int { return s.DatagramMTU }),
+		gauge("ipoibd_neighbours", "Entries in the neighbour table.", func(s *reading) int { return s.Neighbours }),
+		gauge("ipoibd_queue_pairs", "The UD queue pair and all connections.", func(s *reading) int { return s.QueuePairs }),
 		tally("ipoibd_peers", "Peers, by how this host sends to them.", "transport", []string{"UD", "RC"},
-			func(s *control.Status, counts map[string]int) {
-				for _, peer := range s.Peers {
-					counts[peer.Transport]++
-				}
-			}),
+			func(s *reading) map[string]int { return s.peersByTransport }),
 		tally("ipoibd_groups", "Multicast groups, by state.", "state", []string{"joined", "send-only", "joining", "failed"},
-			func(s *control.Status, counts map[string]int) {
-				for _, group := range s.Groups {
-					counts[group.State]++
-				}
-			}),
+			func(s *reading) map[string]int { return s.groupsByState }),
 		gauge("ipoibd_config_last_reload_successful", "0 while the tunable file, as last saved, is refused.",
-			func(s *control.Status) int { return oneIf(s.ConfigError == "") }),
+			func(s *reading) int { return oneIf(s.ConfigError == "") }),
 		{
 			Name: "ipoibd_dropped_packets_total", Meaning: "Packets discarded, by reason.", Labels: []string{"reason"}, IsCounter: true,
-			samples: func(s *control.Status, emit sampleFunc) {
+			samples: func(s *reading, emit sampleFunc) {
 				for _, reason := range stats.DropLabels {
 					emit(float64(s.Drops[reason.Name]), reason.Name)
 				}
@@ -100,14 +106,14 @@ func Metrics() []Metric {
 	for _, counter := range Counters() {
 		metrics = append(metrics, Metric{
 			Name: "ipoibd_" + counter.Name + "_total", Meaning: counter.Meaning, IsCounter: true,
-			samples: func(s *control.Status, emit sampleFunc) { emit(float64(s.Counters[counter.Name])) },
+			samples: func(s *reading, emit sampleFunc) { emit(float64(s.Counters[counter.Name])) },
 		})
 	}
 	return metrics
 }
 
-// collector takes one status for each scrape.
-type collector func() (control.Status, error)
+// collector takes one reading for each scrape.
+type collector func() (reading, error)
 
 // Describe sends nothing, which leaves the checks to each scrape.
 func (collector) Describe(chan<- *prometheus.Desc) {}
@@ -169,7 +175,7 @@ func (m *metricsServer) listenOn(address string) error {
 	mux.Handle("GET /{$}", http.RedirectHandler("/metrics", http.StatusFound))
 	server := &http.Server{
 		Handler: mux, ReadTimeout: metricsTimeout, WriteTimeout: metricsTimeout, MaxHeaderBytes: 16 << 10,
-		ErrorLog: log.New(io.Discard, "", 0), // Strangers must not fill the log.
+		ErrorLog: log.New(io.Discard, "", 0), // Remote clients must not fill the log.
 	}
 	go func() { _ = server.Serve(netutil.LimitListener(l, maxMetricsClients)) }()
 	m.address, m.listener, m.server = address, l, server

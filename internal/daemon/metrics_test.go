@@ -8,8 +8,11 @@ import (
 	"net/http"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/prometheus/client_golang/prometheus/testutil/promlint"
+
+	"ipoibd/ipoib"
 )
 
 // scrape dials from the test's own thread, and so in its namespace.
@@ -61,4 +64,23 @@ func TestMetrics(t *testing.T) {
 	}
 	_, err = scrape(second)
 	must(t, err)
+}
+
+func TestScrapesSeldomListALargeTable(t *testing.T) {
+	for neighbours, want := range map[int]int{largeCensus: 20, largeCensus + 1: 2} {
+		var cache censusCache
+		listings := 0
+		for second := range int64(20) {
+			c, err := cache.get(time.Unix(second, 0), func() (ipoib.Status, error) {
+				listings++
+				return ipoib.Status{Neighbours: neighbours, Peers: []ipoib.PeerStatus{{Transport: "RC"}}}, nil
+			})
+			if err != nil || c.peersByTransport["RC"] != 1 {
+				t.Fatalf("got %v, %v", c, err)
+			}
+		}
+		if listings != want {
+			t.Errorf("%d neighbours were listed %d times in 20 scrapes, want %d", neighbours, listings, want)
+		}
+	}
 }

@@ -14,7 +14,7 @@ import (
 	"ipoibd/internal/tunable"
 )
 
-// settleTime is the quiet that marks the end of a save.
+// settleTime is how long without events marks the end of a save.
 const settleTime = 150 * time.Millisecond
 
 // watcher follows the tunable file, and the names of the interface's network
@@ -25,8 +25,9 @@ type watcher struct {
 	notify    *fsnotify.Watcher
 	done      chan struct{}
 
-	// steps are the paths whose change alters what the file reads as; in
-	// dropInFolders any new drop-in does.
+	// steps are the files, folders and symbolic links on the way to a tunable
+	// file. A change to one of them, or to a drop-in in one of dropInFolders,
+	// causes a reload.
 	steps, dropInFolders map[string]bool
 	namespaceNames       []string
 }
@@ -40,7 +41,7 @@ func (w *watcher) start() {
 		return
 	}
 	w.namespaceNames = w.namespace.Names()
-	w.aim()
+	w.rewatch()
 	w.daemon.fileSaved() // In case it was saved since the daemon read it.
 	go w.run()
 }
@@ -74,7 +75,7 @@ func (w *watcher) run() {
 			}
 			settled = time.After(settleTime)
 		case <-settled:
-			w.aim()
+			w.rewatch()
 			w.daemon.fileSaved()
 		}
 	}
@@ -90,9 +91,9 @@ func (w *watcher) checkNamespace() {
 	}
 }
 
-// aim sets the watches afresh, since a save may have replaced any folder or
+// rewatch sets the watches afresh, since a save may have replaced any folder or
 // link on the way to a file.
-func (w *watcher) aim() {
+func (w *watcher) rewatch() {
 	for _, path := range w.notify.WatchList() {
 		_ = w.notify.Remove(path) // It may be gone already.
 	}
@@ -136,14 +137,14 @@ func (w *watcher) follow(path string) string {
 			break
 		}
 	}
-	if at == os.DevNull { // It masks a file, and is written to all day.
+	if at == os.DevNull { // A link to it masks a file, and a watch on it would fire constantly.
 		return ""
 	}
 	w.watchStep(at)
 	return at
 }
 
-// watchStep watches a path through its folder, and that folder's own fate.
+// watchStep watches a path through its folder, and that folder's own removal or renaming.
 func (w *watcher) watchStep(path string) {
 	w.steps[path], w.steps[filepath.Dir(path)] = true, true
 	w.add(filepath.Dir(path))

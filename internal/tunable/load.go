@@ -39,7 +39,7 @@ func IsDropIn(name string) bool {
 func DropIns(file string) ([]string, error) {
 	var files []string
 	for _, folder := range Folders(file) {
-		if isPlanted(folder) {
+		if isForeign(folder) {
 			continue
 		}
 		entries, err := os.ReadDir(folder)
@@ -55,9 +55,9 @@ func DropIns(file string) ([]string, error) {
 	return files, nil
 }
 
-// isPlanted reports whether another user made the folder in a place such as
-// /tmp, where anyone may, beside a file that they could not change.
-func isPlanted(folder string) bool {
+// isForeign reports whether the folder is another user's and its parent is
+// world-writable, as /tmp is. Its drop-ins would let that user override the file.
+func isForeign(folder string) bool {
 	var self, parent syscall.Stat_t
 	if syscall.Lstat(folder, &self) != nil || syscall.Stat(filepath.Dir(folder), &parent) != nil {
 		return false

@@ -143,7 +143,7 @@ func nearestKey(typed string) string {
 }
 
 // keyDistance is the edit distance as a share of the longer word, so that short
-// keys do not attract everything. Leaving out a key's group is a small slip.
+// keys do not attract everything. A key without its group counts as near.
 func keyDistance(typed, key string) int {
 	share := func(word string) int { return 100 * distance(typed, word) / max(len(clip(typed)), len(word)) }
 	_, short, grouped := strings.Cut(key, ".")

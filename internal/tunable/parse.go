@@ -48,7 +48,7 @@ func (all Entries) For(name string) Entries {
 		}
 		decided[e.Key] = true
 		if e.Value != "" {
-			decided[rival(e.Key)] = true
+			decided[conflictingKey(e.Key)] = true
 		}
 		winners = append(winners, e)
 	}
@@ -56,8 +56,8 @@ func (all Entries) For(name string) Entries {
 	return winners
 }
 
-// rival returns the key that cannot be set together with this one, if any.
-func rival(key string) string {
+// conflictingKey returns the key that cannot be set together with this one, if any.
+func conflictingKey(key string) string {
 	switch key {
 	case Device.Key:
 		return Underlay.Key
@@ -92,8 +92,8 @@ func Parse(file string, data []byte) (Entries, error) {
 		}
 		line, mayFail := strings.CutPrefix(line, "-")
 		entry, err := parseLine(line, mayFail)
-		if err == nil && entry.Value != "" && values[FullName(entry.Scope, rival(entry.Key))] != "" {
-			err = fmt.Errorf("%s and %s each choose an adapter: keep one", entry.Key, rival(entry.Key))
+		if err == nil && entry.Value != "" && values[FullName(entry.Scope, conflictingKey(entry.Key))] != "" {
+			err = fmt.Errorf("%s and %s each choose an adapter: keep one", entry.Key, conflictingKey(entry.Key))
 		}
 		switch {
 		case err == nil:
@@ -171,7 +171,7 @@ func commentAt(text string) int {
 	return len(text)
 }
 
-// trim removes spaces, and the unseen characters that editors, web pages and
+// trim removes spaces, and the invisible characters that editors, web pages and
 // DOS leave at the ends of lines.
 func trim(text string) string {
 	return strings.TrimFunc(text, func(r rune) bool {

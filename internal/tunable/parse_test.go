@@ -35,6 +35,7 @@ var habits = map[string]string{
 	"old Mac line ends": strings.ReplaceAll(clean, "\n", "\r"),
 	"no last line end":  strings.TrimSpace(clean),
 	"byte-order mark":   "\ufeff" + clean,
+	"mark and Latin-1":  "\ufeff# caf\xe9\n" + clean,
 	"UTF-16LE":          inUTF16(clean, false),
 	"UTF-16BE":          inUTF16(clean, true),
 	"FreeBSD":           "net.ipoib.ib0.8001.mode=\"connected\"\t# why\nnet.ipoib.default.cm.accept=\"NO\"#why\n",
@@ -86,6 +87,12 @@ func TestOneBadLineRefusesTheFile(t *testing.T) {
 		if entries != nil || err == nil || !strings.HasPrefix(err.Error(), "f:3: ") || !strings.Contains(err.Error(), want) {
 			t.Errorf("%.60q: got %v, %v; want %q", line, entries, err, want)
 		}
+	}
+}
+
+func TestANameBeyondASCIIStillLoads(t *testing.T) {
+	if entries := mustParse(t, "net.ipoib.réseau.mtu = 1500"); len(entries) != 1 || len(entries.For("ib0")) != 0 {
+		t.Errorf("got %v", entries)
 	}
 }
 

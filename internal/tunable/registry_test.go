@@ -2,6 +2,7 @@ package tunable
 
 import (
 	"reflect"
+	"slices"
 	"testing"
 )
 
@@ -53,6 +54,26 @@ func TestPrintedDefaultsGiveTheDefaults(t *testing.T) {
 	}
 }
 
+func TestEverySettingHasATunable(t *testing.T) {
+	var zero Values
+	for _, field := range reflect.VisibleFields(reflect.TypeOf(zero.Settings)) {
+		var v Values
+		switch f := reflect.ValueOf(&v.Settings).Elem().FieldByIndex(field.Index); {
+		case f.CanInt():
+			f.SetInt(1 << 20)
+		case f.Kind() == reflect.Bool:
+			f.SetBool(true)
+		case f.Kind() == reflect.String:
+			f.SetString("x")
+		default:
+			f.Set(reflect.MakeSlice(f.Type(), 1, 1))
+		}
+		if !slices.ContainsFunc(All, func(t *Tunable) bool { return t.Live && t.Get(&v) != t.Get(&zero) }) {
+			t.Errorf("Settings.%s has no live entry in All", field.Name)
+		}
+	}
+}
+
 func TestTheLaterAdapterWins(t *testing.T) {
 	v := Defaults()
 	if err := v.Apply(Setting{Key: "device", Value: "mlx5_0"}, Setting{Key: "underlay", Value: "eth0"}); err != nil {
@@ -67,7 +88,7 @@ func TestCheckName(t *testing.T) {
 	for name, good := range map[string]bool{
 		"ib0": true, "ib0.8001": true, "san-a_0": true, "fifteen-letters": true,
 		"": false, "sixteen-letters!": false, "..": false, "../x": false, "ib%d": false, "a b": false, "a\n": false,
-		"\xff": false, "-x": false, "ib*": false, "default": false, "connected": false,
+		"\xff": false, "-x": false, "ib*": false, "default": false, "à": false, "connected": false,
 	} {
 		if err := CheckName(name); (err == nil) != good {
 			t.Errorf("%q: %v", name, err)
