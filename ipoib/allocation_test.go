@@ -16,7 +16,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	host "ipoibd/internal/host/netdev"
+	"ipoibd/internal/netns"
 	"ipoibd/internal/nstest"
 	"ipoibd/ipoib"
 )
@@ -38,9 +38,9 @@ func twoHosts(t *testing.T) (near, far *ipoib.Interface, farNetns string) {
 		t.Fatal(err)
 	}
 	farNetns = fmt.Sprintf("/proc/self/fd/%d", other.Fd())
-	open := func(number int, netns string) *ipoib.Interface {
+	open := func(number int, namespace string) *ipoib.Interface {
 		i, err := ipoib.Open(ipoib.Config{
-			Name: "ib0", Netns: netns, Underlay: fmt.Sprint("127.0.0.", number),
+			Name: "ib0", Netns: namespace, Underlay: fmt.Sprint("127.0.0.", number),
 			Addresses: []netip.Prefix{netip.MustParsePrefix(fmt.Sprintf("10.0.0.%d/24", number))},
 		})
 		if err != nil {
@@ -62,7 +62,7 @@ func twoHosts(t *testing.T) (near, far *ipoib.Interface, farNetns string) {
 func TestNoAllocationPerPacket(t *testing.T) {
 	near, far, farNetns := twoHosts(t)
 	var listener net.Listener
-	if err := host.InNamespace(farNetns, func() (err error) {
+	if err := netns.Do(farNetns, func() (err error) {
 		listener, err = net.Listen("tcp", "10.0.0.2:0")
 		return err
 	}); err != nil {

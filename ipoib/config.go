@@ -3,6 +3,8 @@ package ipoib
 import (
 	"log/slog"
 	"net/netip"
+
+	wgtun "golang.zx2c4.com/wireguard/tun"
 )
 
 // Config describes an interface. Only Name is required.
@@ -21,7 +23,12 @@ type Config struct {
 	// Netns names the network namespace to put the interface in, as `ip netns`
 	// does, or gives its path. The adapter stays in the caller's.
 	Netns string
-	// Addresses are added to the interface.
+	// TUN, if set, takes the place of the kernel TUN device that Open would make.
+	// With wireguard/tun's netstack, a program needs no privilege. Every address
+	// is then taken to be on the link. The interface closes TUN, also if Open fails.
+	TUN wgtun.Device
+	// Addresses are added to the interface. With TUN, they say which addresses
+	// its stack has.
 	Addresses []netip.Prefix
 
 	// SendQueue and RecvQueue size the adapter's queues, in full-size messages.
@@ -33,6 +40,7 @@ type Config struct {
 
 	// Settings are those to start with. Nil means DefaultSettings.
 	Settings *Settings
-	// Logger receives the interface's rate-limited log. Nil discards it.
+	// Logger receives the interface's rate-limited log, on a goroutine of its own.
+	// Nil discards it.
 	Logger *slog.Logger
 }

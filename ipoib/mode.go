@@ -1,110 +1,150 @@
 package ipoib
 
 import (
+	"context"
+	"errors"
+	"slices"
+	"sync/atomic"
 	"time"
 
-	"ipoibd/internal/packet"
 	"ipoibd/internal/stats"
 	"ipoibd/internal/when"
-	"ipoibd/internal/wire"
 )
 
 const (
-	// backlogTime bounds the wait for the TUN to run empty, which under a flood it
-	// never does. Large packets that come later are cut to fit.
+	// backlogTime bounds the wait for the device to run empty, which under a flood
+	// it never does. Large packets that come later are segmented or fragmented.
 	backlogTime = 20 * time.Millisecond
 	// switchTime bounds the wait for peers. Those that are late move by themselves.
 	switchTime = 2 * time.Second
 )
 
+// SetMode changes how the interface sends, and discards no packet in doing so.
+// It returns when every peer in use has been moved, or after two seconds with
+// those that have not answered. If a later call asks for the other mode
+// meanwhile, this one returns at once and reports that mode.
+func (i *Interface) SetMode(ctx context.Context, mode Mode) (Switch, error) {
+	var (
+		outcome Switch
+		invalid error
+		number  uint64
+		late    bool
+	)
+	peers := copyPeers(new(atomic.Int64)) // rarely needed
+	err := i.await(ctx, inOrder(
+		once(func(e *engine, now time.Time) {
+			settings := e.settings
+			settings.Mode = mode
+			invalid = e.tune(settings, now)
+			number = e.mode.number
+		}),
+		func(e *engine, _ time.Time) bool {
+			outcome = Switch{Mode: e.settings.Mode, MTU: e.control.State().MTU}
+			late = e.mode.phase == settled && !e.link.Settled()
+			return invalid != nil || e.mode.phase == settled || e.mode.number != number
+		},
+		func(e *engine, now time.Time) bool { return !late || peers.step(e, now) },
+	))
+	if err != nil {
+		return Switch{}, errors.Join(err, invalid)
+	}
+	if late {
+		awaited := slices.DeleteFunc(peers.rows(), func(p peerRow) bool { return !p.Awaited })
+		outcome.Unanswered = peerStatuses(awaited)
+	}
+	return outcome, invalid
+}
+
+// switchPhase is a step of a switch. The MTU is high only while the peers are on
+// RC, so it drops first and rises last:
+//
+//	to datagram:   loweringMTU -> emptyingDevice -> movingPeers
+//	to connected:  movingPeers -> raisingMTU
 type switchPhase uint8
 
 const (
-	settled     switchPhase = iota
-	emptyingTUN             // to datagram: large packets from before still leave over RC
+	settled switchPhase = iota
+	loweringMTU
+	emptyingDevice // large packets from before still leave over RC
 	movingPeers
+	raisingMTU
 )
 
-// switchState is the reconciler that follows the latest requested mode.
-type switchState struct {
+// modeSwitch follows the latest requested mode.
+type modeSwitch struct {
+	engine   *engine
 	number   uint64 // tells one switch from the next
 	phase    switchPhase
 	deadline time.Time
-	raised   bool // the device may have connected mode's MTU
+
+	connected bool // the link is to use RC
+	raised    bool // the interface may have connected mode's MTU
 }
 
-// startSwitch abandons any switch under way for one to the mode in the settings.
-// The MTU is high only while the peers are on RC: it drops first and rises last.
-func (e *engine) startSwitch(now time.Time) {
-	s := &e.switching
+// start abandons any switch under way for one to the mode in the settings.
+func (s *modeSwitch) start(now time.Time) {
+	e := s.engine
 	s.number++
 	e.stats.Add(stats.ModeSwitches, 1)
 	e.log.Debug("switching mode", "to", e.settings.Mode)
 	if e.settings.Mode == Datagram && s.raised {
 		s.raised = false
-		s.phase, s.deadline = emptyingTUN, now.Add(backlogTime)
-		e.applyMTU()
-		e.again = true
-		return
-	}
-	e.movePeers(now)
-	e.advanceSwitch(now)
-}
-
-func (e *engine) noteTUNEmpty(now time.Time) {
-	if e.switching.phase == emptyingTUN {
-		e.movePeers(now)
+		s.enter(loweringMTU, now.Add(switchTime), now)
+	} else {
+		s.movePeers(now)
 	}
 }
 
-func (e *engine) movePeers(now time.Time) {
-	e.switching.phase, e.switching.deadline = movingPeers, now.Add(switchTime)
-	e.peers.SetConnected(e.settings.Mode == Connected, now)
+func (s *modeSwitch) abandon() { s.number, s.phase, s.deadline = s.number+1, settled, time.Time{} }
+
+func (s *modeSwitch) enter(phase switchPhase, deadline, now time.Time) {
+	s.phase, s.deadline = phase, deadline
+	s.engine.reconcile(now)
 }
 
-func (e *engine) advanceSwitch(now time.Time) {
-	s := &e.switching
-	if s.phase == emptyingTUN && when.Due(s.deadline, now) {
-		e.movePeers(now)
-	}
-	if s.phase == movingPeers && (e.peers.Settled() || when.Due(s.deadline, now)) {
-		s.phase, s.deadline, s.raised = settled, time.Time{}, e.settings.Mode == Connected
-		e.applyMTU()
-		e.log.Debug("mode switched", "mode", e.settings.Mode, "mtu", e.host.mtu)
+func (s *modeSwitch) movePeers(now time.Time) {
+	s.connected = s.engine.settings.Mode == Connected
+	s.enter(movingPeers, now.Add(switchTime), now)
+}
+
+func (s *modeSwitch) deviceIsEmpty(now time.Time) {
+	if s.phase == emptyingDevice {
+		s.movePeers(now)
 	}
 }
 
-func (e *engine) switchOutcome() Switch {
-	outcome := Switch{Mode: e.settings.Mode, MTU: e.host.mtu}
-	if e.switching.phase == settled && !e.peers.Settled() {
-		outcome.Unanswered = e.peerStatuses(true)
-		sortPeers(outcome.Unanswered)
+// phaseDone reports whether the phase has nothing left to wait for.
+func (s *modeSwitch) phaseDone() bool {
+	switch s.phase {
+	case loweringMTU, raisingMTU:
+		return s.engine.control.Applied()
+	case movingPeers:
+		return s.engine.link.Settled()
+	default:
+		return false
 	}
-	return outcome
 }
 
-// maxMTU is the most that the requested mode allows.
-func (e *engine) maxMTU() int { return e.mtuLimit(e.settings.Mode == Connected) }
-
-// mtuLimit keeps IPv6 alive even where a datagram holds less than it needs.
-func (e *engine) mtuLimit(connected bool) int {
-	if connected {
-		return wire.ConnectedMTU
-	}
-	return max(e.datagramMTU(), packet.MinIPv6MTU)
+func (s *modeSwitch) Deadline() time.Time {
+	e := s.engine
+	mustRead := s.phase == emptyingDevice && e.link.PausedUntil(e.now).IsZero()
+	return when.Earliest(s.deadline, when.If(mustRead || s.phaseDone()))
 }
 
-// applyMTU gives the device the most that the mode and the operator allow.
-func (e *engine) applyMTU() {
-	mtu := e.mtuLimit(e.switching.raised)
-	if e.settings.MTU != 0 {
-		mtu = min(mtu, e.settings.MTU)
-	}
-	if mtu != e.host.mtu {
-		err := e.kernel.SetMTU(mtu)
-		if e.hostFailed(err); err == nil {
-			e.host.mtu = mtu
+func (s *modeSwitch) Tick(now time.Time) {
+	e := s.engine
+	for s.phaseDone() || when.Due(s.deadline, now) {
+		switch {
+		case s.phase == loweringMTU:
+			s.enter(emptyingDevice, now.Add(backlogTime), now)
+		case s.phase == emptyingDevice:
+			s.movePeers(now)
+		case s.phase == movingPeers && s.connected:
+			s.raised = true
+			s.enter(raisingMTU, now.Add(switchTime), now)
+		default:
+			s.enter(settled, time.Time{}, now)
+			e.log.Debug("mode switched", "mode", e.settings.Mode, "mtu", e.control.State().MTU)
 		}
 	}
-	e.peers.InterfaceMTU = e.host.mtu
 }

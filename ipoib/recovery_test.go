@@ -7,7 +7,7 @@ import (
 	"testing"
 	"time"
 
-	host "ipoibd/internal/host/netdev"
+	"ipoibd/internal/host"
 	"ipoibd/internal/verbs"
 )
 
@@ -46,8 +46,7 @@ func TestARefusalExposesARestartThatWasNotHeard(t *testing.T) {
 
 func (n *node) setLink(up bool) {
 	n.host.down = !up
-	n.host.changes |= host.ChangedLink
-	n.wakeAt(time.Now())
+	n.host.report(host.Event{Kind: host.StateChanged})
 	n.world.run(10 * time.Millisecond)
 }
 
@@ -63,6 +62,17 @@ func TestAPeerThatIsSetDownAndUpGetsItsConnectionBack(t *testing.T) {
 			w.t.Errorf("%d ICMP errors; drops: %v", len(a.host.icmp), a.status().Drops)
 		}
 		a.expectPeer("RC", "")
+	})
+}
+
+func TestAFailedReadingOfTheHostIsRepeated(t *testing.T) {
+	simulate(t, 1, func(w *world) {
+		a, _ := w.pair(asIs, asIs)
+		a.host.failures = 2
+		a.setLink(false)
+		if w.run(5 * time.Second); a.engine.link.Up() {
+			w.t.Error("the link is still up")
+		}
 	})
 }
 
@@ -118,12 +128,12 @@ func TestGroupPacketsFollowTheSmallestMTU(t *testing.T) {
 // failedAdapter reports its failure once, and then neither sends nor receives.
 type failedAdapter struct {
 	verbs.Endpoint
-	news []verbs.Event
+	events []verbs.Event
 }
 
 func (f *failedAdapter) Poll(uint, time.Time) *verbs.Batch {
-	batch := &verbs.Batch{Events: f.news}
-	f.news = nil
+	batch := &verbs.Batch{Events: f.events}
+	f.events = nil
 	return batch
 }
 
@@ -134,7 +144,7 @@ func TestAFailedAdapterEndsTheInterfaceWithTheCause(t *testing.T) {
 	simulate(t, 1, func(w *world) {
 		a, b := w.pair(connected, connected)
 		cause := errors.New("the adapter was removed")
-		a.engine.endpoint = &failedAdapter{a.engine.endpoint, []verbs.Event{{Kind: verbs.EventFatal, Err: cause}}}
+		a.adapter.endpoint.Endpoint = &failedAdapter{a.adapter.endpoint.Endpoint, []verbs.Event{{Kind: verbs.EventFatal, Err: cause}}}
 		a.send(b, 60000, true) // It can never complete.
 		if !w.until(time.Second, func() bool { return !a.running }) {
 			w.t.Fatal("the interface is still there")

@@ -35,7 +35,7 @@ func (i *Interface) resolve(ctx context.Context, ip netip.Addr, step func(*resol
 		failed error
 	)
 	err := i.await(ctx, func(e *engine, now time.Time) bool {
-		if !e.link.up {
+		if !e.link.Up() {
 			r.finish(fmt.Errorf("%s is waiting for %s", e.name, e.waiting()))
 		} else if !r.done {
 			step(r, e, now)
@@ -60,48 +60,38 @@ func (r *resolver) finish(err error) { r.done, r.err = true, err }
 
 func (r *resolver) fromTable(e *engine, now time.Time) {
 	ip := r.answer.IP
-	station, known, asking := e.neighbours.Lookup(ip)
-	if e.neighbours.IsOwn(ip) {
-		station, known, r.answer.Source = e.link.self, true, "local"
+	station, known, asking := e.side.Lookup(ip)
+	if e.side.IsOwn(ip) {
+		station, known, r.answer.Source = e.link.Self(), true, "local"
 	}
 	switch {
 	case known:
 		r.answer.QPN, r.answer.LinkAddress = uint32(station.QPN), station.String()
-		if path, found, err := e.peers.Path(station, now); found || err != nil {
+		if path, found, err := e.link.Path(station, now); found || err != nil {
 			r.takePath(e, path, err)
 		}
 		return
 	case asking:
 	case r.asked:
 		r.finish(fmt.Errorf("nobody on %s answers for %v: check the address, and that its host is up and in this partition", e.name, ip))
-	case !e.neighbours.Resolve(ip, now):
+	case !e.side.Resolve(ip, now):
 		r.finish(errors.New("the neighbour table is full: raise neigh.max_entries"))
 	}
 	r.asked, r.answer.Source = true, "link"
 }
 
 func (r *resolver) fromSA(e *engine, now time.Time) {
-	if e.sa == nil {
-		r.finish(errors.New("only InfiniBand has a subnet administrator: resolve without --sa"))
+	if !r.asked {
+		r.asked, r.answer.Source = true, "sa"
+		e.link.LookupATS(r.answer.IP, now, func(path verbs.Path, err error) { r.takePath(e, path, err) })
 	}
-	if r.asked || r.done {
-		return
-	}
-	r.asked, r.answer.Source = true, "sa"
-	e.sa.LookupAddress(r.answer.IP, now, func(gid wire.GID, err error, now time.Time) {
-		if err != nil {
-			r.finish(err)
-			return
-		}
-		e.sa.Path(gid, now, func(path verbs.Path, err error, _ time.Time) { r.takePath(e, path, err) })
-	})
 }
 
 func (r *resolver) takePath(e *engine, path verbs.Path, err error) {
 	r.answer.GID = path.DGID.String()
 	r.answer.Path = Path{
-		SGID: e.link.port.GID.String(), DGID: r.answer.GID, SLID: uint16(path.SLID), DLID: uint16(path.DLID),
-		PKey: uint16(e.link.pkey), SL: path.SL, MTU: path.MTU, RateMbps: mad.RateMbps(path.Rate),
+		SGID: e.link.Port().GID.String(), DGID: r.answer.GID, SLID: uint16(path.SLID), DLID: uint16(path.DLID),
+		PKey: uint16(e.link.PKey()), SL: path.SL, MTU: path.MTU, RateMbps: mad.RateMbps(path.Rate),
 		HopLimit: path.HopLimit, TrafficClass: path.TrafficClass, FlowLabel: path.FlowLabel,
 	}
 	r.finish(err)

@@ -1,17 +1,16 @@
 package ipoib
 
 import (
-	"bytes"
 	"context"
 	"errors"
-	"log/slog"
 	"net/netip"
 	"slices"
 	"strings"
 	"testing"
 	"time"
 
-	host "ipoibd/internal/host/netdev"
+	"ipoibd/internal/host"
+	"ipoibd/internal/monitor"
 	"ipoibd/internal/verbs"
 	"ipoibd/internal/wire"
 )
@@ -130,7 +129,8 @@ func TestAFloodToADeadPeerCostsALiveOneNothing(t *testing.T) {
 func TestTheOperatorsMTUIsACeiling(t *testing.T) {
 	simulate(t, 1, func(w *world) {
 		a := w.add()
-		a.host.mtu, a.host.changes = 9000, host.ChangedLink // ip link set mtu
+		a.host.mtu = 9000 // ip link set mtu
+		a.host.report(host.Event{Kind: host.StateChanged})
 		got := []int{a.status().MTU, a.setMode(Connected).MTU, a.setMode(Datagram).MTU}
 		a.tune(func(s *Settings) { s.MTU = 0 })
 		if got = append(got, a.setMode(Connected).MTU); !slices.Equal(got, []int{4092, 9000, 4092, 65520}) {
@@ -228,34 +228,30 @@ func TestASlowMonitorMissesRecordsAndNothingElse(t *testing.T) {
 		w.call(func() { records, _ = a.Monitor(w.t.Context(), "cm", "data") })
 		a.setMode(Connected)
 		const extra = 100
-		for range monitorBacklog + extra {
+		for range monitor.Backlog + extra {
 			a.send(b, 100, true)
 		}
 		w.run(time.Second)
 		var handshake []string
-		for range monitorBacklog {
+		for range monitor.Backlog {
 			if r := <-records; r.Class == "cm" {
 				handshake = append(handshake, r.Direction+" "+r.Summary[:3])
 			}
 		}
 		a.delivers(b, 100, true)
-		if r := <-records; r.Missed < extra || len(b.got(a)) != monitorBacklog+extra+2 || !slices.Equal(handshake, []string{"tx REQ", "rx REP", "tx RTU"}) {
+		if r := <-records; r.Missed < extra || len(b.got(a)) != monitor.Backlog+extra+2 || !slices.Equal(handshake, []string{"tx REQ", "rx REP", "tx RTU"}) {
 			w.t.Errorf("%d records missed, %d packets delivered, handshake %q", r.Missed, len(b.got(a)), handshake)
 		}
 	})
 }
 
-func TestTheLogIsRateLimited(t *testing.T) {
+func TestAnIdleSwitchTakesNoTime(t *testing.T) {
 	simulate(t, 1, func(w *world) {
-		var out bytes.Buffer
-		log := slog.New(newLogHandler(slog.New(slog.NewTextHandler(&out, nil)), new(monitors)))
-		for n := range 1000 {
-			log.Warn("again", "n", n)
-		}
-		w.run(logWindow)
-		log.Warn("again")
-		if text := out.String(); strings.Count(text, "\n") != logBurst+1 || !strings.HasSuffix(text, "suppressed=990\n") {
-			w.t.Errorf("logged:\n%s", text)
+		a := w.add(connected, func(s *Settings) { s.MTU = 1500 })
+		w.run(time.Second)
+		start := time.Now()
+		if a.setMode(Datagram); time.Since(start) != 0 {
+			w.t.Errorf("it took %v", time.Since(start))
 		}
 	})
 }
@@ -273,26 +269,6 @@ func TestTheNameImpliesThePartition(t *testing.T) {
 		config := Config{Name: c.name, PKey: c.pkey}
 		if err := config.complete(); (err != nil) != c.fails || err == nil && config.PKey != c.want {
 			t.Errorf("%+v: P_Key %#x, %v", c, config.PKey, err)
-		}
-	}
-}
-
-func TestWhatAPortIsWaitingFor(t *testing.T) {
-	table := []wire.PKey{0x7fff, 0x0001, 0x8001}
-	for _, c := range []struct {
-		state        verbs.PortState
-		wanted, pkey wire.PKey
-		wait         string
-	}{
-		{verbs.PortDown, 0, 0x7fff, "the cable"},
-		{verbs.PortInit, 0, 0x7fff, "a subnet manager"},
-		{verbs.PortActive, 0x8002, 0x8002, "P_Key 0x8002"},
-		{verbs.PortActiveDefer, 0x0001, 0x8001, ""},
-	} {
-		pkey, member := choosePKey(table, c.wanted)
-		wait := portWait(&verbs.PortInfo{State: c.state, GID: wire.GID{0xfe, 0x80}}, pkey, member)
-		if pkey != c.pkey || !strings.HasPrefix(wait, c.wait) || (wait == "") != (c.wait == "") {
-			t.Errorf("%+v: P_Key %v, waiting for %q", c, pkey, wait)
 		}
 	}
 }
@@ -317,9 +293,11 @@ func FuzzDeliver(f *testing.F) {
 			if !overRC {
 				p.Source = verbs.Source{GID: stranger.GID, QPN: stranger.QPN}
 			}
-			a.engine.tun = deafDevice{a.host}
-			a.engine.deliver(&p, time.Now())
-			a.engine.tun = a.host
+			a.adapter.endpoint.Endpoint = &injector{a.adapter.endpoint.Endpoint, []verbs.Packet{p}}
+			a.host.deaf = true
+			a.wakeAt(time.Now())
+			w.run(0)
+			a.host.deaf = false
 			if !b.delivers(a, 9000, false) {
 				w.t.Error("the interface no longer works")
 			}
@@ -327,7 +305,14 @@ func FuzzDeliver(f *testing.F) {
 	})
 }
 
-// deafDevice spares simHost the packets that it did not make.
-type deafDevice struct{ *simHost }
+// injector adds one packet to an endpoint's next batch.
+type injector struct {
+	verbs.Endpoint
+	packets []verbs.Packet
+}
 
-func (deafDevice) Write([]byte) {}
+func (i *injector) Poll(ready uint, now time.Time) *verbs.Batch {
+	batch := *i.Endpoint.Poll(ready, now)
+	batch.Packets, i.packets = append(i.packets, batch.Packets...), nil
+	return &batch
+}

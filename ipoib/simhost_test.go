@@ -3,13 +3,15 @@ package ipoib
 import (
 	"bytes"
 	"encoding/binary"
+	"errors"
 	"net/netip"
 	"slices"
 	"time"
 
-	host "ipoibd/internal/host/netdev"
+	"ipoibd/internal/host"
 	"ipoibd/internal/packet"
 	"ipoibd/internal/stats"
+	"ipoibd/internal/when"
 )
 
 var be = binary.BigEndian
@@ -20,11 +22,12 @@ type simHost struct {
 	node     *node
 	counters *stats.Set
 
-	down      bool
-	mtu       int
-	addresses []host.Address
-	changes   host.Changes
-	outgoing  [][]byte
+	down     bool
+	mtu      int
+	failures int // of State, still to come
+	events   []host.Event
+	deaf     bool // to packets that the simulation did not make
+	outgoing [][]byte
 
 	flows    map[netip.Addr]*flow // by source
 	icmp     [][]byte
@@ -108,6 +111,9 @@ func (h *simHost) Write(ip []byte) {
 	rc := h.counters.Counts[stats.RxRCPackets]
 	onRC := rc != h.rcBefore
 	h.rcBefore = rc
+	if h.deaf {
+		return
+	}
 	if ip[9] == packet.ProtoICMP {
 		h.icmp = append(h.icmp, slices.Clone(ip))
 		return
@@ -163,15 +169,21 @@ func (f *flow) reassemble(ip []byte) (payload []byte, cameWhole bool) {
 	return payload, false
 }
 
-func (h *simHost) Changed() host.Changes {
-	changes := h.changes
-	h.changes = 0
-	return changes
+// report queues a change for Poll.
+func (h *simHost) report(e host.Event) {
+	h.events = append(h.events, e)
+	h.node.wakeAt(time.Now())
+}
+
+func (h *simHost) Poll(bool, time.Time) []host.Event {
+	events := h.events[:min(len(h.events), 64)]
+	h.events = h.events[len(events):]
+	return events
 }
 
 func (h *simHost) SetMTU(mtu int) error {
 	h.mtu = mtu
-	h.changes |= host.ChangedLink
+	h.report(host.Event{Kind: host.StateChanged})
 	return nil
 }
 
@@ -179,19 +191,29 @@ func (h *simHost) AddAddress(p netip.Prefix) error {
 	if p.Addr().Is6() {
 		return host.ErrNoIPv6
 	}
-	h.addresses = append(h.addresses, host.Address{Prefix: p})
-	h.changes |= host.ChangedAddresses
+	h.report(host.Event{Kind: host.AddressAdded, Address: host.Address{Prefix: p}})
 	return nil
 }
 
-func (h *simHost) NextHop(_, dst netip.Addr) (netip.Addr, host.HopKind) { return dst, host.Unicast }
+func (h *simHost) NextHop(f host.Flow, _ time.Time) host.Hop {
+	return host.Hop{Kind: host.Unicast, Addr: f.Dst}
+}
 
-func (h *simHost) State() (host.State, error)         { return host.State{Up: !h.down, MTU: h.mtu}, nil }
-func (h *simHost) Addresses() ([]host.Address, error) { return h.addresses, nil }
-func (h *simHost) Groups() ([]netip.Addr, error)      { return nil, nil }
-func (h *simHost) Prepare(mtu int) error              { return h.SetMTU(mtu) }
-func (h *simHost) RemoveAddress(netip.Prefix) error   { return nil }
-func (h *simHost) SetCarrier(bool) error              { return nil }
-func (h *simHost) Expire()                            {}
-func (h *simHost) Flush()                             {}
-func (h *simHost) Close() error                       { return nil }
+func (h *simHost) State() (host.State, error) {
+	if h.failures > 0 {
+		h.failures--
+		return host.State{}, errors.New("no buffer space available")
+	}
+	return host.State{Up: !h.down, MTU: h.mtu}, nil
+}
+
+func (h *simHost) Deadline() time.Time              { return when.If(len(h.events) > 0) }
+func (h *simHost) Synced() bool                     { return len(h.events) == 0 }
+func (h *simHost) Prepare(mtu int) error            { return h.SetMTU(mtu) }
+func (h *simHost) Fd() int                          { return -1 }
+func (h *simHost) RemoveAddress(netip.Prefix) error { return nil }
+func (h *simHost) SetCarrier(bool) error            { return nil }
+func (h *simHost) Redirected(netip.Addr, time.Time) {}
+func (h *simHost) Reported(time.Time)               {}
+func (h *simHost) Flush()                           {}
+func (h *simHost) Close() error                     { return nil }

@@ -82,7 +82,7 @@ func switchesDiscardNothing(w *world) {
 			switches = append(switches, from.requestMode(w.anyMode()))
 		}
 		// DF must not cost a packet either, unless the peer's MTU is smaller for good.
-		df := w.chance(0.5) && from.engine.datagramMTU() <= to.engine.datagramMTU()
+		df := w.chance(0.5) && from.engine.link.DatagramMTU() <= to.engine.link.DatagramMTU()
 		sent[pair{from, to}] = append(sent[pair{from, to}], from.send(to, w.anySize(from), df))
 		w.run(time.Microsecond + w.upTo(500*time.Microsecond))
 	}
@@ -191,8 +191,8 @@ func (w *world) expectNoLeak() {
 		if s := n.status(); s.QueuePairs != 1 || s.Neighbours != 0 || !s.Up {
 			w.t.Errorf("%v: up %v, with %d queue pairs and %d neighbours", n.ip, s.Up, s.QueuePairs, s.Neighbours)
 		}
-		if w.run(0); !n.timer.At().IsZero() || len(n.engine.tasks) > 0 {
-			w.t.Errorf("%v still has a timer, at %v, or %d tasks", n.ip, n.timer.At(), len(n.engine.tasks))
+		if w.run(0); !n.timer.At().IsZero() || len(n.engine.tasks.tasks) > 0 {
+			w.t.Errorf("%v still has a timer, at %v, or %d tasks", n.ip, n.timer.At(), len(n.engine.tasks.tasks))
 		}
 	}
 }

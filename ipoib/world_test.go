@@ -6,12 +6,15 @@ import (
 	"hash/fnv"
 	"math/rand/v2"
 	"net/netip"
+	"runtime"
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
 
+	"ipoibd/internal/host/ip"
 	"ipoibd/internal/stats"
+	"ipoibd/internal/verbs"
 	"ipoibd/internal/verbs/soft/fabric"
 	"ipoibd/internal/when"
 )
@@ -117,7 +120,8 @@ type node struct {
 	ip       netip.Addr
 	settings Settings
 	*Interface
-	host *simHost // new at each start
+	host    *simHost // new at each start
+	adapter *simAdapter
 	// life counts the ends of the link. What is on the wire at such an end may
 	// arrive after packets of the next life's connection.
 	life uint8
@@ -125,7 +129,8 @@ type node struct {
 	timer          when.Timer[*node]
 	resume, parked chan struct{}
 	running        bool
-	requests       bool
+	killed         bool
+	woken          bool
 	watchTUN       bool
 	// around, if set, wraps each turn.
 	around func(turn func())
@@ -156,7 +161,10 @@ func (n *node) start() {
 	n.host = newSimHost(n, counters)
 	config := Config{Name: "ib0", Addresses: []netip.Prefix{netip.PrefixFrom(n.ip, 16)}, Settings: &n.settings}
 	random := rand.New(rand.NewPCG(w.random.Uint64(), 0))
-	e, err := newEngine(&config, parts{port: port, tun: n.host, kernel: n.host, stats: counters, rand: random}, time.Now())
+	n.adapter = &simAdapter{Port: port}
+	e, err := newEngine(&config, parts{
+		port: n.adapter, device: n.host, stack: n.host, newSide: ip.New, helper: &simHelper{node: n}, stats: counters, rand: random,
+	}, time.Now())
 	if err != nil {
 		w.t.Fatal(err)
 	}
@@ -173,8 +181,9 @@ func (n *node) kill() {
 	w, before := n.world, n.world.intercept
 	w.intercept = func(fabric.Packet) bool { return true }
 	n.life++
-	n.engine.closing.phase = ended
+	n.killed = true
 	n.takeTurn()
+	n.killed = false
 	w.intercept = before
 }
 
@@ -202,19 +211,22 @@ func (n *node) wakeAt(at time.Time) {
 // A node is its interface's sleeper.
 
 func (n *node) sleep(_ *engine, watchTUN bool, deadline time.Time) readiness {
-	if n.watchTUN = watchTUN; watchTUN && len(n.host.outgoing) > 0 || n.host.changes != 0 {
+	if n.watchTUN = watchTUN; watchTUN && len(n.host.outgoing) > 0 {
 		deadline = time.Now()
 	}
 	n.wakeAt(deadline)
 	n.parked <- struct{}{}
 	<-n.resume
-	ready := readiness{requests: n.requests, host: n.host.changes != 0, tun: watchTUN && len(n.host.outgoing) > 0}
-	n.requests = false
+	if n.killed {
+		runtime.Goexit()
+	}
+	ready := readiness{woken: n.woken, device: watchTUN && len(n.host.outgoing) > 0}
+	n.woken = false
 	return ready
 }
 
 func (n *node) wake() {
-	n.requests = true
+	n.woken = true
 	n.wakeAt(time.Now())
 }
 
@@ -222,6 +234,41 @@ func (n *node) close() {
 	n.running = false
 	n.world.due.Stop(&n.timer)
 	n.parked <- struct{}{}
+}
+
+// simHelper runs each job in the node's next turn, and so in an order that repeats.
+type simHelper struct {
+	node *node
+	jobs []func(time.Time)
+}
+
+func (h *simHelper) Do(job func(), done func(time.Time)) {
+	h.jobs = append(h.jobs, func(now time.Time) {
+		job()
+		done(now)
+	})
+	h.node.wake()
+}
+
+func (h *simHelper) Finish(now time.Time) {
+	jobs := h.jobs
+	h.jobs = nil
+	for _, run := range jobs {
+		run(now)
+	}
+}
+
+func (*simHelper) Close() {}
+
+// simAdapter is a node's port. It lets a test put another endpoint in its own's place.
+type simAdapter struct {
+	verbs.Port
+	endpoint struct{ verbs.Endpoint }
+}
+
+func (a *simAdapter) Open(c verbs.Config) (_ verbs.Endpoint, err error) {
+	a.endpoint.Endpoint, err = a.Port.Open(c)
+	return &a.endpoint, err
 }
 
 func (n *node) status() (s Status) {

@@ -7,6 +7,7 @@ import (
 	"ipoibd/internal/outbox"
 	"ipoibd/internal/stats"
 	"ipoibd/internal/subnet"
+	"ipoibd/internal/walk"
 	"ipoibd/internal/when"
 	"ipoibd/internal/wire"
 )
@@ -17,43 +18,42 @@ const (
 	// sharedRejoin bounds how long a leave by another interface on the same
 	// port can cut us off.
 	sharedRejoin = 10 * time.Second
-	// echoRejoin follows a fabric event, which makes that interface leave its
+	// siblingRejoin follows a fabric event, which makes that interface leave its
 	// groups at about the time that we join ours.
-	echoRejoin = time.Second
+	siblingRejoin = time.Second
 )
 
 // groupQueueBytes bounds the packets that wait for one group.
 var groupQueueBytes = 1 << 20
 
+// group is one multicast group that is joined or sent to.
 type group struct {
 	target
-	link *Link
-	mgid wire.GID
-	qkey uint32
+	transport *Transport
+	mgid      wire.GID
+	qkey      uint32
+	use       Use
 
-	member   bool // the host listens, rather than only sends
-	attached bool
+	member       bool          // the host listens, rather than only sends
+	subscription *subscription // of a member, the broadcast group apart
+	attached     bool
 	// What we have asked the fabric for, and so must give back.
 	askedMember, askedSendOnly bool
 	// outdated says that the request under way was made before the last change.
 	outdated bool
-	echo     bool
-	removed  bool
+	// rejoinSoon asks for one more join, after siblingRejoin.
+	rejoinSoon bool
 
 	queue    outbox.Queue
-	blocked  bool
 	lastSend time.Time
-}
 
-func (l *Link) newGroup(mgid wire.GID) *group {
-	g := &group{link: l, mgid: mgid, queue: l.cfg.Outbox.NewQueue(&groupQueueBytes, stats.DropGroupQueueFull)}
-	l.groups[mgid] = g
-	return g
+	listed, spare, unanswered walk.Node[*group]
+	blocked                   outbox.Place
 }
 
 // rejoin repeats the join after a fabric event.
 func (g *group) rejoin(now time.Time) {
-	g.echo, g.failures = g.link.shared, 0
+	g.rejoinSoon, g.failures = g.transport.shared, 0
 	g.join(now)
 }
 
@@ -62,18 +62,19 @@ func (g *group) join(now time.Time) {
 		return
 	}
 	g.asking = true
-	g.link.timers.Stop(&g.timer)
+	g.spare.Remove()
+	g.transport.timers.Stop(&g.timer)
 	membership := subnet.SendOnly
 	if g.member {
 		membership, g.askedMember = subnet.Member, true
 	}
 	g.askedSendOnly = g.askedSendOnly || !g.member
-	g.link.cfg.Subnet.Join(g.mgid, membership, now, g.answered)
+	g.transport.cfg.Subnet.Join(g.mgid, membership, now, g.answered)
 }
 
 func (g *group) answered(answer subnet.Group, err error, now time.Time) {
 	switch g.asking = false; {
-	case g.removed:
+	case !g.listed.Listed():
 		return
 	case g.outdated:
 		g.join(now)
@@ -84,23 +85,21 @@ func (g *group) answered(answer subnet.Group, err error, now time.Time) {
 	if err != nil {
 		g.refused(err, now)
 	}
+	g.unanswered.Remove()
+	g.touch()
 	g.schedule(now)
 
-	if l := g.link; err == nil && g == l.broadcast && l.rejoining {
-		l.rejoining = false
-		for _, other := range l.sortedGroups() {
-			if other != g && (other.member || other.address != nil) {
-				other.rejoin(now)
-			}
-		}
+	if tr := g.transport; err == nil && g == tr.broadcast && tr.rejoinAll {
+		tr.rejoinAll = false
+		tr.rejoining.Start(&tr.groups.all)
 	}
 }
 
 // adopt makes the adapter follow the fabric's answer.
 func (g *group) adopt(answer subnet.Group) error {
-	l, endpoint := g.link, g.link.cfg.Endpoint
-	if g == l.broadcast {
-		if err := endpoint.Bind(l.pkey, answer.QKey); err != nil {
+	tr, endpoint := g.transport, g.transport.cfg.Endpoint
+	if g == tr.broadcast {
+		if err := endpoint.Bind(tr.pkey, answer.QKey); err != nil {
 			return err
 		}
 	}
@@ -113,7 +112,7 @@ func (g *group) adopt(answer subnet.Group) error {
 		}
 		g.attached = true
 	}
-	if err := g.open(l, answer.Path, wire.ID{GID: answer.Path.DGID, QPN: wire.MulticastQPN}); err != nil {
+	if err := g.open(tr, answer.Path, wire.ID{GID: answer.Path.DGID, QPN: wire.MulticastQPN}); err != nil {
 		g.path = answer.Path // the one to detach from
 		return err
 	}
@@ -124,9 +123,9 @@ func (g *group) adopt(answer subnet.Group) error {
 
 func (g *group) refused(err error, now time.Time) {
 	if g.member && g.failures == 0 {
-		g.link.cfg.Log.Warn("multicast join failed", "mgid", g.mgid, "error", err)
+		g.transport.cfg.Log.Warn("multicast join failed", "mgid", g.mgid, "error", err)
 	}
-	g.fail(g.link, err, stats.DropNoGroup, now)
+	g.fail(g.transport, err, stats.DropNoGroup, now)
 	// The switches keep forwarding while the subnet manager is away.
 	if !errors.Is(err, subnet.ErrNoAnswer) {
 		g.detach()
@@ -142,15 +141,15 @@ func (g *group) schedule(now time.Time) {
 	switch {
 	case g.err != nil && (g.member || g.address != nil):
 		at = g.retryAt
-	case g.echo:
-		g.echo, at = false, now.Add(echoRejoin)
-	case g.link.shared:
-		at = now.Add(when.Backoff(0, sharedRejoin, sharedRejoin, g.link.cfg.Rand))
+	case g.rejoinSoon:
+		g.rejoinSoon, at = false, now.Add(siblingRejoin)
+	case g.transport.shared:
+		at = now.Add(when.Backoff(0, sharedRejoin, sharedRejoin, g.transport.cfg.Rand))
 	}
 	if !g.member {
 		at = when.Earliest(at, g.lastSend.Add(sendOnlyIdle))
 	}
-	g.link.timers.Set(&g.timer, g.expire, at)
+	g.transport.timers.Set(&g.timer, g.expire, at)
 }
 
 func (g *group) expire(now time.Time) {
@@ -168,40 +167,48 @@ func (g *group) expire(now time.Time) {
 
 func (g *group) detach() {
 	if g.attached {
-		g.link.cfg.Endpoint.Detach(g.path)
+		g.transport.cfg.Endpoint.Detach(g.path)
 		g.attached = false
 	}
 }
 
 func (g *group) remove(leave bool, lost stats.Drop, now time.Time) {
-	l := g.link
-	g.removed = true
-	delete(l.groups, g.mgid)
-	l.timers.Stop(&g.timer)
+	tr := g.transport
+	g.unlist()
+	g.unanswered.Remove()
+	g.blocked.Remove()
+	if g.subscription != nil {
+		tr.awaitJoin(g.subscription)
+	}
+	tr.timers.Stop(&g.timer)
 	g.queue.Discard(lost)
-	g.discardControl(l, lost)
+	g.discardControl(tr, lost)
 	g.detach()
 	g.close()
-	if leave {
-		l.cfg.BeforeLeave(now)
-	}
 	if leave && g.askedMember {
-		l.cfg.Subnet.Leave(g.mgid, subnet.Member, now)
+		tr.cfg.Subnet.Leave(g.mgid, subnet.Member, now)
 	}
 	if leave && g.askedSendOnly {
-		l.cfg.Subnet.Leave(g.mgid, subnet.SendOnly, now)
+		tr.cfg.Subnet.Leave(g.mgid, subnet.SendOnly, now)
 	}
 }
 
 // currentLane is for a group that has an address.
 func (g *group) currentLane() *outbox.Lane {
-	g.lane.MTU = min(g.path.MTU-wire.HeaderLen, g.link.groupMTU())
+	g.lane.MTU = min(g.path.MTU-wire.HeaderLen, g.transport.groupMTU())
 	return &g.lane
 }
 
 func (g *group) noteBacklog() {
-	if !g.blocked && !g.queue.Empty() {
-		g.blocked = true
-		g.link.blocked = append(g.link.blocked, g)
+	if !g.queue.Empty() {
+		g.transport.blocked.Add(&g.blocked, g)
 	}
+}
+
+// Resume sends the packets that had found the adapter full.
+func (g *group) Resume(time.Time) (progress, waits bool) {
+	if g.address == nil || !g.transport.Ready() {
+		return false, false
+	}
+	return g.queue.Drain(g.currentLane()), !g.queue.Empty()
 }

@@ -14,34 +14,34 @@ import (
 // Route leads to one interface's UD queue pair.
 type Route struct {
 	target
-	link     *Link
-	to       wire.ID
-	changed  func(time.Time)
-	closed   bool
-	refusals int // in a row
+	transport *Transport
+	to        wire.ID
+	changed   func(time.Time)
+	closed    bool
+	refusals  int // in a row
 }
 
 // NewRoute returns a route that asks for its path when first prepared. changed
 // runs, from the subnet's Tick or Handle, after each answer.
-func (l *Link) NewRoute(to wire.ID, changed func(now time.Time)) *Route {
-	return &Route{link: l, to: to, changed: changed}
+func (tr *Transport) NewRoute(to wire.ID, changed func(now time.Time)) *Route {
+	return &Route{transport: tr, to: to, changed: changed}
 }
 
-// Prepare asks for the path if it is missing, and reports whether a packet has a
-// chance: false during the pause after a failure.
+// Prepare asks for the path if it is missing, and reports whether a packet can
+// be sent or held. It cannot during the back-off after a failure.
 func (r *Route) Prepare(now time.Time) bool {
 	if r.shouldAsk(now) {
 		r.Refresh(now)
 	}
-	return r.hopeful()
+	return r.usable()
 }
 
 // Refresh asks for the path again. The old one serves until the answer comes.
 func (r *Route) Refresh(now time.Time) {
 	if !r.asking {
 		r.asking = true
-		r.link.timers.Stop(&r.timer)
-		r.link.cfg.Subnet.Path(r.to.GID, now, r.answered)
+		r.transport.timers.Stop(&r.timer)
+		r.transport.cfg.Subnet.Path(r.to.GID, now, r.answered)
 	}
 }
 
@@ -50,22 +50,22 @@ func (r *Route) answered(path verbs.Path, err error, now time.Time) {
 		return
 	}
 	if err == nil {
-		err = r.open(r.link, path, r.to)
+		err = r.open(r.transport, path, r.to)
 	}
 	if err == nil {
 		r.refusals = 0
 	} else {
-		r.link.cfg.Log.Debug("no path to a peer", "peer", r.to, "error", err)
-		r.fail(r.link, err, stats.DropNoPath, now)
+		r.transport.cfg.Log.Debug("no path to a peer", "peer", r.to, "error", err)
+		r.fail(r.transport, err, stats.DropNoPath, now)
 		// A manager that has just started may not know the peer yet, so the old
-		// path outlasts a few refusals, and any number of silences.
+		// path outlasts a few refusals, and any number of time-outs.
 		if !errors.Is(err, subnet.ErrNoAnswer) {
 			r.refusals++
 		}
 		if r.refusals > keptRefusals {
 			r.close()
 		} else if r.address != nil {
-			r.link.timers.Set(&r.timer, r.Refresh, r.retryAt)
+			r.transport.timers.Set(&r.timer, r.Refresh, r.retryAt)
 		}
 	}
 	r.changed(now)
@@ -98,16 +98,16 @@ func (r *Route) Err() error {
 // SendControl sends one of the link's own messages, as soon as there is a path.
 func (r *Route) SendControl(message []byte, now time.Time) {
 	if r.Prepare(now) {
-		r.sendControl(r.link, message)
+		r.sendControl(r.transport, message)
 	} else {
-		r.link.cfg.Stats.Drop(stats.DropNoPath)
+		r.transport.cfg.Stats.Drop(stats.DropNoPath)
 	}
 }
 
 // Close frees the route.
 func (r *Route) Close() {
 	r.closed = true
-	r.link.timers.Stop(&r.timer)
-	r.discardControl(r.link, stats.DropNoPath)
+	r.transport.timers.Stop(&r.timer)
+	r.discardControl(r.transport, stats.DropNoPath)
 	r.close()
 }

@@ -35,9 +35,9 @@ type target struct {
 }
 
 // open points t along path, and keeps the old address if it leads there already.
-func (t *target) open(l *Link, path verbs.Path, to wire.ID) error {
+func (t *target) open(tr *Transport, path verbs.Path, to wire.ID) error {
 	if t.address == nil || path != t.path {
-		address, err := l.cfg.Endpoint.NewAddress(path, to.QPN)
+		address, err := tr.cfg.Endpoint.NewAddress(path, to.QPN)
 		if err != nil {
 			return err
 		}
@@ -47,7 +47,7 @@ func (t *target) open(l *Link, path verbs.Path, to wire.ID) error {
 	}
 	t.err, t.failures = nil, 0
 	for _, message := range t.control {
-		t.sendControl(l, message)
+		t.sendControl(tr, message)
 	}
 	t.control = nil
 	return nil
@@ -61,26 +61,26 @@ func (t *target) close() {
 }
 
 // fail records a request that came to nothing, and when to make the next.
-func (t *target) fail(l *Link, err error, lost stats.Drop, now time.Time) {
+func (t *target) fail(tr *Transport, err error, lost stats.Drop, now time.Time) {
 	t.err = err
-	t.retryAt = now.Add(when.Backoff(t.failures, firstRetry, lastRetry, l.cfg.Rand))
+	t.retryAt = now.Add(when.Backoff(t.failures, firstRetry, lastRetry, tr.cfg.Rand))
 	t.failures++
-	t.discardControl(l, lost)
+	t.discardControl(tr, lost)
 }
 
-func (t *target) discardControl(l *Link, reason stats.Drop) {
-	l.cfg.Stats.Drops[reason] += uint64(len(t.control))
+func (t *target) discardControl(tr *Transport, reason stats.Drop) {
+	tr.cfg.Stats.Drops[reason] += uint64(len(t.control))
 	t.control = nil
 }
 
-func (t *target) sendControl(l *Link, message []byte) {
+func (t *target) sendControl(tr *Transport, message []byte) {
 	switch {
 	case t.address != nil:
-		l.cfg.Outbox.SendControl(&t.lane, message)
+		tr.cfg.Outbox.SendControl(&t.lane, t.address, message)
 	case len(t.control) < maxWaitingControl:
 		t.control = append(t.control, slices.Clone(message))
 	default:
-		l.cfg.Stats.Drop(stats.DropSendQueueFull)
+		tr.cfg.Stats.Drop(stats.DropSendQueueFull)
 	}
 }
 
@@ -89,5 +89,5 @@ func (t *target) shouldAsk(now time.Time) bool {
 	return t.address == nil && !t.asking && !now.Before(t.retryAt)
 }
 
-// hopeful reports whether a packet for t can be sent, now or after an answer.
-func (t *target) hopeful() bool { return t.address != nil || t.asking }
+// usable reports whether a packet for t can be sent, now or after an answer.
+func (t *target) usable() bool { return t.address != nil || t.asking }

@@ -1,2 +1,71 @@
 // Package host is the contract between the loop and the host sides.
+//
+// A host side has three parts. A Device carries the packets, a Stack says what
+// the host wants and takes its configuration, and a Side translates between the
+// host's packets and the link's stations. The kernel's TUN is tun.Device,
+// netdev.Interface and ip.Side; a wireguard/tun Device brings its own first two
+// from package userdev.
 package host
+
+import (
+	"log/slog"
+	"math/rand/v2"
+	"net/netip"
+	"time"
+
+	"ipoibd/internal/api"
+	"ipoibd/internal/link"
+	"ipoibd/internal/neigh"
+	"ipoibd/internal/outbox"
+	"ipoibd/internal/packet"
+	"ipoibd/internal/stats"
+	"ipoibd/internal/walk"
+	"ipoibd/internal/when"
+)
+
+// Side joins a Device and a Stack to a link. Only the loop calls it.
+type Side interface {
+	link.Host
+	when.Timed
+	Directory
+
+	// Transmit sends on a packet that was read from the Device.
+	Transmit(p packet.Packet, now time.Time)
+	// Handle takes one of the Stack's events.
+	Handle(e *Event, now time.Time)
+	// SetPolicy replaces the settings.
+	SetPolicy(s *api.Settings)
+	// Waiting says what would still make a first packet fail on a link that is up.
+	Waiting() string
+}
+
+// Directory answers the API's questions about addresses.
+type Directory interface {
+	// IsOwn reports whether ip is one of the host's addresses on the link.
+	IsOwn(ip netip.Addr) bool
+	// Resolve starts to ask the link for ip, unless that is done or under way. It
+	// reports false if the table is full. link.Host's Lookup gives the answer.
+	Resolve(ip netip.Addr, now time.Time) bool
+	// Forget starts to forget every neighbour, and Forgetting says if some are left.
+	Forget()
+	Forgetting() bool
+
+	// NeighbourCount counts the neighbours, resolved or not.
+	NeighbourCount() int
+	Neighbours() walk.Pages[neigh.Neighbour]
+	Addresses() walk.Pages[neigh.AddressInfo]
+}
+
+// Config is what a Side is made of.
+type Config struct {
+	Name    string
+	Device  Device
+	Stack   Watcher
+	Control *Control
+	Link    *link.Link
+
+	Outbox *outbox.Outbox
+	Stats  *stats.Set
+	Rand   *rand.Rand
+	Log    *slog.Logger
+}

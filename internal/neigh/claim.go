@@ -5,38 +5,49 @@ import (
 	"time"
 
 	"ipoibd/internal/stats"
+	"ipoibd/internal/walk"
 	"ipoibd/internal/when"
 	"ipoibd/internal/wire"
 )
 
-// Own is one of the interface's addresses.
-type Own struct {
-	Prefix netip.Prefix
-	NoDAD  bool
-}
-
-// standing is how far an address is ours.
-type standing uint8
+// claimState is how far an address is ours.
+type claimState uint8
 
 const (
-	// tentative: IPv6 duplicate address detection is under way. The kernel uses
-	// the address already, so we answer for it, but override nobody (RFC 4429).
-	tentative standing = iota
+	// tentative: IPv6 duplicate address detection (DAD) is under way. The kernel
+	// uses the address already, so we answer for it, but override nobody (RFC 4429).
+	tentative claimState = iota
 	held
-	// yielded: another host had the IPv6 address first. We keep silent about it.
-	yielded
+	// duplicate: another host had the IPv6 address first. We keep silent about it.
+	duplicate
 )
 
+// claimer holds the claims to our own addresses.
+type claimer struct {
+	claims      map[netip.Addr]*claim
+	allClaims   walk.List[*claim]
+	unannounced walk.List[*claim] // those that the link has yet to hear of
+	claimTimers when.Queue[*claim]
+
+	restarting, announcing walk.Cursor[*claim]
+	claimsPausedUntil      time.Time
+}
+
 // claim is our hold on one address: the probes that look for a rival, then the
-// announcements that move the neighbours' entries over to us.
+// gratuitous ARP or unsolicited advertisements that update the neighbours' entries.
 type claim struct {
-	Own
-	standing      standing
+	ip      netip.Addr
+	noDAD   bool
+	holders int // prefixes with this address
+
+	state         claimState
 	probes        int // still to send
 	announcements int // still to send
 	contested     bool
 	rival         wire.Address
-	timer         when.Timer[*claim]
+
+	timer               when.Timer[*claim]
+	listed, unannounced walk.Node[*claim]
 }
 
 const (
@@ -50,69 +61,43 @@ const (
 	announceWait  = 200 * time.Millisecond // times the number already sent
 )
 
-// SetAddresses says which addresses are ours, and claims the new ones.
-func (t *Table) SetAddresses(addresses []Own, now time.Time) {
-	before := t.claims
-	t.claims, t.claimOrder = make(map[netip.Addr]*claim, len(addresses)), nil
-	for _, own := range addresses {
-		ip := own.Prefix.Addr()
-		if t.claims[ip] != nil {
-			continue
-		}
-		c := before[ip]
-		delete(before, ip)
-		if c == nil {
-			c = &claim{standing: held, probes: 1, announcements: announceCount}
-			if ip.Is6() && own.NoDAD {
-				c.probes = 0
-			} else if ip.Is6() {
-				c.standing, c.probes = tentative, probeCount
-			}
-			t.claimTimers.Set(&c.timer, c, now)
-		}
-		c.Own = own
-		t.claims[ip], t.claimOrder = c, append(t.claimOrder, c)
+// restart begins a claim, or begins it again.
+func (t *Table) restart(c *claim) {
+	c.state, c.probes, c.contested = held, 1, false
+	if c.ip.Is6() && c.noDAD {
+		c.probes = 0
+	} else if c.ip.Is6() {
+		c.state, c.probes = tentative, probeCount
 	}
-	for _, c := range before {
-		t.claimTimers.Stop(&c.timer)
-	}
+	t.reannounce(c)
+}
+
+func (t *Table) reannounce(c *claim) {
+	c.announcements = announceCount
+	t.unannounced.PushBack(&c.unannounced, c)
+	t.claimTimers.Set(&c.timer, c, when.Past)
 }
 
 // Announce tells the link again where our addresses are.
-func (t *Table) Announce(now time.Time) {
-	for _, c := range t.claimOrder {
-		if c.standing == held {
-			c.announcements = announceCount
-			t.claimTimers.Set(&c.timer, c, now)
+func (t *Table) Announce() { t.announcing.Start(&t.allClaims) }
+
+// Claiming returns an address, other than except, that the link has yet to hear is ours.
+func (t *Table) Claiming(except netip.Addr) (netip.Addr, bool) {
+	for c := range t.unannounced.First(2) {
+		if c.ip != except || t.restarting.Active() {
+			return c.ip, true
 		}
 	}
+	return netip.Addr{}, false
 }
 
-// IsOwn reports whether ip is one of our addresses.
-func (t *Table) IsOwn(ip netip.Addr) bool { return t.claims[ip] != nil }
-
-// Claiming reports whether the link has yet to hear that ip is ours.
-func (t *Table) Claiming(ip netip.Addr) bool {
+// FailedDAD reports whether another host had our address ip first.
+func (t *Table) FailedDAD(ip netip.Addr) bool {
 	c := t.claims[ip]
-	return c != nil && c.standing != yielded && c.announcements == announceCount
+	return c != nil && c.state == duplicate
 }
 
-// Rival reports whether another host claims our address ip, and its link address
-// if it gave one.
-func (t *Table) Rival(ip netip.Addr) (rival wire.Address, contested bool) {
-	if c := t.claims[ip]; c != nil && c.contested {
-		return c.rival, true
-	}
-	return rival, false
-}
-
-// Yielded reports whether duplicate address detection has failed for ip.
-func (t *Table) Yielded(ip netip.Addr) bool {
-	c := t.claims[ip]
-	return c != nil && c.standing == yielded
-}
-
-// Many addresses are claimed in bursts that an adapter's control slots can take.
+// Claims are paced to fit the adapter's reserved control send slots.
 const (
 	claimBurst = 16
 	claimPause = 2 * time.Millisecond
@@ -120,14 +105,25 @@ const (
 
 func (t *Table) nextClaim() time.Time {
 	next := t.claimTimers.Next()
-	if when.Due(next, t.claimsPausedUntil) {
+	switch {
+	case t.restarting.Active() || t.announcing.Active():
+		return when.Past
+	case when.Due(next, t.claimsPausedUntil):
 		return t.claimsPausedUntil
 	}
 	return next
 }
 
 func (t *Table) advanceClaims(now time.Time) {
-	if now.Before(t.claimsPausedUntil) {
+	for c := range t.restarting.Next(entriesPerTick) {
+		t.restart(c)
+	}
+	for c := range t.announcing.Next(entriesPerTick) {
+		if c.state == held {
+			t.reannounce(c)
+		}
+	}
+	if t.restarting.Active() || now.Before(t.claimsPausedUntil) {
 		return
 	}
 	for range claimBurst {
@@ -141,24 +137,25 @@ func (t *Table) advanceClaims(now time.Time) {
 }
 
 func (t *Table) advanceClaim(c *claim, now time.Time) {
-	ip := c.Prefix.Addr()
+	ip := c.ip
 	var wait time.Duration
 	switch {
 	case c.probes > 0:
 		c.probes--
 		t.probe(ip, now)
 		if c.contested {
-			wait = when.Backoff(0, recheckWait, recheckWait, t.Rand)
-		} else if c.standing == tentative {
+			wait = when.Backoff(0, recheckWait, recheckWait, t.cfg.Rand)
+		} else if c.state == tentative {
 			wait = dadWait
 		}
 	case c.contested:
-		t.Log.Info("address is no longer duplicated", "ip", ip)
+		t.cfg.Log.Info("address is no longer duplicated", "ip", ip)
 		c.contested, c.announcements = false, announceCount
-		c.standing = held
+		c.state = held
 	case c.announcements > 0:
-		c.standing = held
+		c.state = held
 		c.announcements--
+		c.unannounced.Remove()
 		t.advertise(c, now)
 		wait = announceWait * time.Duration(announceCount-c.announcements)
 	default:
@@ -169,8 +166,9 @@ func (t *Table) advanceClaim(c *claim, now time.Time) {
 
 // contest notes that another host claims c's address.
 func (t *Table) contest(c *claim, rival wire.Address, now time.Time) {
-	if c.standing == tentative {
-		c.standing = yielded
+	if c.state == tentative {
+		c.state = duplicate
+		c.unannounced.Remove()
 	}
 	c.probes = probeCount
 	if rival != (wire.Address{}) || !c.contested {
@@ -180,13 +178,13 @@ func (t *Table) contest(c *claim, rival wire.Address, now time.Time) {
 		return
 	}
 	c.contested = true
-	t.Stats.Add(stats.DuplicateAddresses, 1)
+	t.cfg.Stats.Add(stats.DuplicateAddresses, 1)
 	message := "duplicate address: another host has it too; remove it from one of them"
-	if rival.GID == t.Self.GID {
+	if rival.GID == t.cfg.Link.Self().GID {
 		message = "duplicate address: another interface on this port answers for it; if that is the kernel's, set its arp_ignore to 1"
 	}
-	t.Log.Warn(message, "ip", c.Prefix.Addr(), "other", rival)
-	t.claimTimers.Set(&c.timer, c, now.Add(when.Backoff(0, dadWait, dadWait, t.Rand)))
+	t.cfg.Log.Warn(message, "ip", c.ip, "other", rival)
+	t.claimTimers.Set(&c.timer, c, now.Add(when.Backoff(0, dadWait, dadWait, t.cfg.Rand)))
 }
 
 // probe asks who has ip without saying that we do (RFC 5227, RFC 4862).
@@ -199,34 +197,10 @@ func (t *Table) probe(ip netip.Addr, now time.Time) {
 }
 
 func (t *Table) advertise(c *claim, now time.Time) {
-	ip := c.Prefix.Addr()
+	ip := c.ip
 	if ip.Is4() {
 		t.sendARP(wire.ARP{SenderIP: ip, TargetIP: ip}, nil, now)
 		return
 	}
-	t.sendND(wire.ND{Type: wire.NeighbourAdvertisement, Src: ip, Dst: wire.AllNodes, Target: ip, Router: t.Router, Override: true}, nil, now)
-}
-
-// sourceFor picks the address to ask for target from: the waiting packet's if
-// that is ours, so that the neighbour need not ask back; else one on target's
-// subnet; else any of its family.
-func (t *Table) sourceFor(target, preferred netip.Addr) netip.Addr {
-	usable := func(c *claim) bool {
-		return c != nil && c.standing != yielded && c.Prefix.Addr().Is4() == target.Is4()
-	}
-	if usable(t.claims[preferred]) {
-		return preferred
-	}
-	source := netip.IPv6Unspecified()
-	if target.Is4() {
-		source = netip.IPv4Unspecified()
-	}
-	for _, c := range t.claimOrder {
-		if usable(c) && c.Prefix.Contains(target) {
-			return c.Prefix.Addr()
-		} else if usable(c) && source.IsUnspecified() {
-			source = c.Prefix.Addr()
-		}
-	}
-	return source
+	t.sendND(wire.ND{Type: wire.NeighbourAdvertisement, Src: ip, Dst: wire.AllNodes, Target: ip, Router: t.policy.Router, Override: true}, nil, now)
 }

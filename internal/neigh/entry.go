@@ -1,19 +1,20 @@
 package neigh
 
 import (
-	"container/list"
+	"cmp"
 	"net/netip"
 	"time"
 
 	"ipoibd/internal/outbox"
 	"ipoibd/internal/packet"
 	"ipoibd/internal/stats"
+	"ipoibd/internal/walk"
 	"ipoibd/internal/when"
 	"ipoibd/internal/wire"
 )
 
-// state is that of RFC 4861, section 7.3.2, for IPv4 too. DELAY is the first
-// wait of PROBE: it gives no upper layer a chance, as a TUN hears from none.
+// state is that of RFC 4861, section 7.3.2, for IPv4 too. There is no DELAY
+// state: a TUN gets no reachability hints from TCP.
 type state uint8
 
 const (
@@ -40,14 +41,15 @@ var resolveWaits = [...]time.Duration{1, 4, 8, 8}
 var waitingBytes = 4 << 20
 
 type entry struct {
-	ip      netip.Addr
-	state   state
-	station wire.Station
-	source  netip.Addr // of the packet that made us ask
-	asked   int
-	waiting outbox.Queue
-	timer   when.Timer[*entry]
-	listed  *list.Element // in Table.incomplete or Table.stale
+	ip        netip.Addr
+	state     state
+	station   wire.Station
+	source    netip.Addr // of the packet that made us ask
+	asked     int
+	waiting   outbox.Queue
+	timer     when.Timer[*entry]
+	listed    walk.Node[*entry]
+	evictable walk.Node[*entry] // in Table.incomplete or Table.stale
 }
 
 // use returns the entry for ip, and starts whatever asking its use calls for.
@@ -56,7 +58,7 @@ func (t *Table) use(ip, source netip.Addr, now time.Time) *entry {
 	switch {
 	case e == nil:
 		if t.incomplete.Len() >= maxIncomplete {
-			t.evict(&t.incomplete, stats.DropNeighbourLimit)
+			t.evict(t.incomplete.Front(), stats.DropNeighbourLimit)
 		}
 		if e = t.create(ip); e != nil {
 			e.source = source
@@ -69,59 +71,49 @@ func (t *Table) use(ip, source netip.Addr, now time.Time) *entry {
 	return e
 }
 
-// create makes room at the cost of an unresolved or an unused entry, never of a
-// live one.
+// create makes room at the cost of an unused entry or, failing that, of one that
+// packets wait for. It never evicts a live one.
 func (t *Table) create(ip netip.Addr) *entry {
-	for len(t.entries) >= t.MaxEntries {
-		switch {
-		case t.incomplete.Len() > 0:
-			t.evict(&t.incomplete, stats.DropNeighbourLimit)
-		case t.stale.Len() > 0:
-			t.evict(&t.stale, stats.DropNeighbourLimit)
-		default:
+	// Two at a time, so that a table above a lowered limit shrinks.
+	for evicted := 0; evicted < 2 && len(t.entries) >= t.policy.MaxEntries; evicted++ {
+		victim := cmp.Or(t.stale.Front(), t.incomplete.Front())
+		if victim == nil {
 			return nil
 		}
+		t.evict(victim, stats.DropNeighbourLimit)
 	}
-	e := &entry{ip: ip, waiting: t.Outbox.NewLowQueue(&waitingBytes, stats.DropNeighbourQueueFull)}
+	e := &entry{ip: ip, waiting: t.cfg.Outbox.NewLowQueue(&waitingBytes, stats.DropNeighbourQueueFull)}
 	t.entries[ip] = e
+	t.all.PushBack(&e.listed, e)
 	return e
 }
 
-func (t *Table) evict(from *list.List, reason stats.Drop) {
-	e := from.Front().Value.(*entry)
+func (t *Table) evict(e *entry, reason stats.Drop) {
 	e.waiting.Discard(reason)
 	t.remove(e)
 }
 
 func (t *Table) remove(e *entry) {
-	t.unlist(e)
+	e.listed.Remove()
+	e.evictable.Remove()
 	t.timers.Stop(&e.timer)
 	delete(t.entries, e.ip)
 }
 
-func (t *Table) unlist(e *entry) {
-	if e.listed != nil {
-		// Remove ignores an element of another list.
-		t.incomplete.Remove(e.listed)
-		t.stale.Remove(e.listed)
-		e.listed = nil
-	}
-}
-
 func (t *Table) enter(e *entry, s state, now time.Time) {
-	t.unlist(e)
+	e.evictable.Remove()
 	e.state, e.asked = s, 0
 	switch s {
 	case incomplete:
-		e.listed = t.incomplete.PushBack(e)
+		t.incomplete.PushBack(&e.evictable, e)
 		t.expire(e, now)
 	case reachable:
-		t.timers.Set(&e.timer, e, now.Add(when.Backoff(0, t.ReachableTime, t.ReachableTime, t.Rand)))
+		t.timers.Set(&e.timer, e, now.Add(when.Backoff(0, t.policy.ReachableTime, t.policy.ReachableTime, t.cfg.Rand)))
 	case stale:
-		e.listed = t.stale.PushBack(e)
-		t.timers.Set(&e.timer, e, now.Add(t.KeepTime))
+		t.stale.PushBack(&e.evictable, e)
+		t.timers.Set(&e.timer, e, now.Add(t.policy.KeepTime))
 	case probe:
-		t.timers.Set(&e.timer, e, now.Add(t.RetransTime/8))
+		t.timers.Set(&e.timer, e, now.Add(t.policy.RetransTime/8))
 	}
 }
 
@@ -132,15 +124,15 @@ func (t *Table) expire(e *entry, now time.Time) {
 	case e.state == stale:
 		t.remove(e)
 	case e.state == incomplete && e.asked < len(resolveWaits):
-		t.ask(e, false, t.RetransTime*resolveWaits[e.asked]/8, now)
+		t.ask(e, false, t.policy.RetransTime*resolveWaits[e.asked]/8, now)
 	case e.state == probe && e.asked < probes:
-		t.ask(e, e.asked < unicastProbes, t.RetransTime/2, now)
+		t.ask(e, e.asked < unicastProbes, t.policy.RetransTime/2, now)
 	default:
-		t.Log.Debug("neighbour does not answer", "ip", e.ip)
+		t.cfg.Log.Debug("neighbour does not answer", "ip", e.ip)
 		t.remove(e)
 		e.waiting.Each(func(p packet.Packet) {
-			t.Stats.Drop(stats.DropUnreachable)
-			t.Link.Unreachable(p)
+			t.cfg.Stats.Drop(stats.DropUnreachable)
+			t.cfg.Unreachable(p)
 		})
 	}
 }
@@ -179,7 +171,7 @@ func (t *Table) learn(ip netip.Addr, station wire.Station, proof evidence, now t
 	e := t.entries[ip]
 	if e == nil && proof == addressed {
 		if e = t.create(ip); e == nil {
-			t.Stats.Drop(stats.DropNeighbourLimit)
+			t.cfg.Stats.Drop(stats.DropNeighbourLimit)
 		}
 	}
 	if e == nil {
@@ -187,7 +179,7 @@ func (t *Table) learn(ip netip.Addr, station wire.Station, proof evidence, now t
 	}
 	moved := e.station.ID != station.ID
 	if moved && e.state != incomplete {
-		t.Log.Debug("neighbour moved", "ip", ip, "to", station.ID)
+		t.cfg.Log.Debug("neighbour moved", "ip", ip, "to", station.ID)
 	}
 	e.station = station
 	if proof == answered {
@@ -195,5 +187,5 @@ func (t *Table) learn(ip netip.Addr, station wire.Station, proof evidence, now t
 	} else if moved {
 		t.enter(e, stale, now)
 	}
-	e.waiting.Each(func(p packet.Packet) { t.Link.Forward(station, p, now) })
+	e.waiting.Each(func(p packet.Packet) { t.cfg.Link.Send(station, p, now) })
 }

@@ -8,7 +8,7 @@ import (
 
 // HandleARP takes a request or a reply from the link.
 func (t *Table) HandleARP(m wire.ARP, now time.Time) {
-	if m.Sender.ID == t.Self.ID {
+	if m.Sender.ID == t.cfg.Link.Self().ID {
 		return
 	}
 	if c := t.claims[m.SenderIP]; c != nil {
@@ -19,7 +19,7 @@ func (t *Table) HandleARP(m wire.ARP, now time.Time) {
 	if !m.SenderIP.IsUnspecified() {
 		proof := overheard
 		switch {
-		case m.Reply && m.Target.ID == t.Self.ID:
+		case m.Reply && m.Target.ID == t.cfg.Link.Self().ID:
 			proof = answered
 		case !m.Reply && ours:
 			proof = addressed
@@ -34,7 +34,7 @@ func (t *Table) HandleARP(m wire.ARP, now time.Time) {
 
 // HandleND takes any neighbour discovery message from the link.
 func (t *Table) HandleND(m wire.ND, now time.Time) {
-	if m.Link.ID == t.Self.ID {
+	if m.Link.ID == t.cfg.Link.Self().ID {
 		return
 	}
 	switch m.Type {
@@ -43,7 +43,7 @@ func (t *Table) HandleND(m wire.ND, now time.Time) {
 	case wire.NeighbourAdvertisement:
 		t.handleAdvertisement(&m, now)
 	case wire.RouterSolicitation, wire.RouterAdvertisement:
-		if m.HasLink() && t.claims[m.Src] == nil && (t.Router || m.Type == wire.RouterAdvertisement) {
+		if m.HasLink() && t.claims[m.Src] == nil && (t.policy.Router || m.Type == wire.RouterAdvertisement) {
 			t.learn(m.Src, m.Link, addressed, now)
 		}
 	case wire.Redirect:
@@ -55,8 +55,8 @@ func (t *Table) HandleND(m wire.ND, now time.Time) {
 func (t *Table) handleSolicitation(m *wire.ND, now time.Time) {
 	c := t.claims[m.Target]
 	switch {
-	case c == nil, c.standing == yielded:
-	case m.Src.IsUnspecified() && c.standing == tentative:
+	case c == nil, c.state == duplicate:
+	case m.Src.IsUnspecified() && c.state == tentative:
 		t.contest(c, wire.Address{}, now)
 	case m.Src.IsUnspecified():
 		t.advertise(c, now)
@@ -71,7 +71,7 @@ func (t *Table) handleSolicitation(m *wire.ND, now time.Time) {
 		}
 		t.sendND(wire.ND{
 			Type: wire.NeighbourAdvertisement, Src: m.Target, Dst: m.Src, Target: m.Target,
-			Router: t.Router, Solicited: true, Override: c.standing == held,
+			Router: t.policy.Router, Solicited: true, Override: c.state == held,
 		}, &to, now)
 	}
 }
@@ -100,24 +100,24 @@ func (t *Table) handleAdvertisement(m *wire.ND, now time.Time) {
 
 // sendARP sends m to one station, or to the whole link if that is nil.
 func (t *Table) sendARP(m wire.ARP, to *wire.Station, now time.Time) {
-	m.Sender = t.Self
+	m.Sender = t.cfg.Link.Self()
 	t.scratch = m.Append(wire.AppendHeader(t.scratch[:0], wire.TypeARP))
 	if to == nil {
-		t.Link.Multicast(wire.Broadcast, t.scratch, now)
+		t.cfg.Link.MulticastControl(wire.Broadcast, t.scratch, now)
 	} else {
-		t.Link.Unicast(*to, t.scratch, now)
+		t.cfg.Link.SendControl(*to, t.scratch, now)
 	}
 }
 
 // sendND sends m to one station, or to its destination group if that is nil.
 func (t *Table) sendND(m wire.ND, to *wire.Station, now time.Time) {
 	if !m.Src.IsUnspecified() {
-		m.Link = t.Self
+		m.Link = t.cfg.Link.Self()
 	}
 	t.scratch = m.Append(wire.AppendHeader(t.scratch[:0], wire.TypeIPv6))
 	if to == nil {
-		t.Link.Multicast(m.Dst, t.scratch, now)
+		t.cfg.Link.MulticastControl(m.Dst, t.scratch, now)
 	} else {
-		t.Link.Unicast(*to, t.scratch, now)
+		t.cfg.Link.SendControl(*to, t.scratch, now)
 	}
 }

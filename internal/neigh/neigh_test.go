@@ -27,6 +27,8 @@ type segment struct {
 type node struct {
 	*Table
 	segment     *segment
+	self        wire.Station
+	owned       []netip.Prefix
 	dead        bool
 	forwarded   []wire.QPN
 	unreachable int
@@ -41,20 +43,36 @@ func (s *segment) add(addresses ...string) *node {
 	n.Table = New(Config{
 		Link: n, Outbox: outbox.New(counters, 0), Stats: counters,
 		Rand: rand.New(rand.NewPCG(1, uint64(len(s.nodes)))), Log: slog.New(slog.DiscardHandler),
+		Unreachable: func(packet.Packet) { n.unreachable++ },
 	})
-	n.Policy = Policy{MaxEntries: 100, ReachableTime: 30 * time.Second, RetransTime: time.Second, KeepTime: time.Minute}
-	n.Self.ID = wire.ID{GID: wire.GID{0xfe, 0x80, 15: byte(len(s.nodes))}, QPN: wire.QPN(0x100 * len(s.nodes))}
+	n.SetPolicy(Policy{MaxEntries: 100, ReachableTime: 30 * time.Second, RetransTime: time.Second, KeepTime: time.Minute})
+	n.Start()
+	n.self.ID = wire.ID{GID: wire.GID{0xfe, 0x80, 15: byte(len(s.nodes))}, QPN: wire.QPN(0x100 * len(s.nodes))}
 	n.own(addresses...)
 	return n
 }
 
 func (n *node) own(addresses ...string) {
-	var own []Own
+	before := n.owned
+	n.owned = nil
 	for _, a := range addresses {
-		own = append(own, Own{Prefix: netip.PrefixFrom(ip(a), 16)})
+		prefix := netip.PrefixFrom(ip(a), 16)
+		n.owned = append(n.owned, prefix)
+		n.AddAddress(Own{Prefix: prefix})
 	}
-	n.SetAddresses(own, n.segment.now)
+	for _, prefix := range before {
+		if !slices.Contains(n.owned, prefix) {
+			n.RemoveAddress(prefix)
+		}
+	}
 }
+
+func (n *node) rival() (wire.Address, bool) {
+	page, _ := n.Addresses()(nil, 1)
+	return page[0].Rival, page[0].Contested
+}
+
+func (n *node) Self() wire.Station { return n.self }
 
 func (s *segment) run(d time.Duration) {
 	for end := s.now.Add(d); ; {
@@ -71,9 +89,11 @@ func (s *segment) run(d time.Duration) {
 			s.now = end
 			return
 		}
-		s.now = next
+		if next.After(s.now) {
+			s.now = next
+		}
 		for _, n := range s.nodes {
-			n.Tick(next)
+			n.Tick(s.now)
 		}
 	}
 }
@@ -96,23 +116,24 @@ func (n *node) post(message []byte, reaches func(*node) bool) {
 	}
 }
 
-func (n *node) Multicast(_ netip.Addr, message []byte, _ time.Time) {
+func (n *node) MulticastControl(_ netip.Addr, message []byte, _ time.Time) {
 	n.multicasts++
 	n.post(message, func(*node) bool { return true })
 }
 
-func (n *node) Unicast(to wire.Station, message []byte, _ time.Time) {
-	n.post(message, func(other *node) bool { return other.Self.ID == to.ID })
+func (n *node) SendControl(to wire.Station, message []byte, _ time.Time) {
+	n.post(message, func(other *node) bool { return other.self.ID == to.ID })
 }
 
-func (n *node) Forward(to wire.Station, _ packet.Packet, _ time.Time) {
+func (n *node) Send(to wire.Station, _ packet.Packet, _ time.Time) {
 	n.forwarded = append(n.forwarded, to.QPN)
 }
 
-func (n *node) Unreachable(packet.Packet) { n.unreachable++ }
-
 func (n *node) send(hop netip.Addr) {
-	n.Send(hop, packet.Packet{Data: append([]byte{0x45, 0, 0, 20}, make([]byte, 16)...)}, n.segment.now)
+	p := packet.Packet{Data: append([]byte{0x45, 0, 0, 20}, make([]byte, 16)...)}
+	if station, known := n.Station(hop, p, n.segment.now); known {
+		n.Send(*station, p, n.segment.now)
+	}
 }
 
 // reaches sends one packet and says which node got it within a moment.
@@ -120,7 +141,7 @@ func (n *node) reaches(hop string, want *node) bool {
 	n.forwarded = nil
 	n.send(ip(hop))
 	n.segment.run(time.Millisecond)
-	return slices.Equal(n.forwarded, []wire.QPN{want.Self.QPN})
+	return slices.Equal(n.forwarded, []wire.QPN{want.self.QPN})
 }
 
 // inBothFamilies runs a test with hosts 1 and 2 settled, and a spare address.
@@ -152,8 +173,8 @@ func TestSilenceIsReportedForEachPacket(t *testing.T) {
 		a.send(ip(addresses[2]))
 		a.send(ip(addresses[2]))
 		s.run(3 * time.Second)
-		if a.unreachable != 2 || a.Stats.Drops[stats.DropUnreachable] != 2 || a.Len() != 0 {
-			t.Errorf("%d errors, %d entries, drops %v", a.unreachable, a.Len(), a.Stats.Drops)
+		if a.unreachable != 2 || a.cfg.Stats.Drops[stats.DropUnreachable] != 2 || a.Len() != 0 {
+			t.Errorf("%d errors, %d entries, drops %v", a.unreachable, a.Len(), a.cfg.Stats.Drops)
 		}
 	})
 }
@@ -205,15 +226,15 @@ func TestADuplicateIsReportedUntilItGoes(t *testing.T) {
 		a.reaches(addresses[1], b)
 		c := s.add(addresses[1])
 		s.run(20 * time.Second)
-		if rival, contested := c.Rival(shared); !contested || rival != b.Self.Address || c.Stats.Counts[stats.DuplicateAddresses] != 1 {
-			t.Errorf("rival %v, %v, counted %d times", rival, contested, c.Stats.Counts[stats.DuplicateAddresses])
+		if rival, contested := c.rival(); !contested || rival != b.self.Address || c.cfg.Stats.Counts[stats.DuplicateAddresses] != 1 {
+			t.Errorf("rival %v, %v, counted %d times", rival, contested, c.cfg.Stats.Counts[stats.DuplicateAddresses])
 		}
-		if shared.Is6() && (!c.Yielded(shared) || !a.reaches(addresses[1], b)) {
+		if shared.Is6() && (!c.FailedDAD(shared) || !a.reaches(addresses[1], b)) {
 			t.Error("the newcomer took an IPv6 address from its owner")
 		}
 		b.own()
 		s.run(4 * time.Second)
-		if _, contested := c.Rival(shared); contested || !a.reaches(addresses[1], c) {
+		if _, contested := c.rival(); contested || !a.reaches(addresses[1], c) {
 			t.Errorf("contested %v, and sent to %v", contested, a.forwarded)
 		}
 	})
@@ -227,12 +248,44 @@ func TestASweepEvictsNoLiveNeighbour(t *testing.T) {
 	for n, hop := 0, ip("10.0.1.0"); n < swept; n, hop = n+1, hop.Next() {
 		a.send(hop)
 	}
-	if _, known, _ := a.Lookup(ip("10.0.0.2")); !known || a.Len() > a.MaxEntries || !a.reaches("10.0.0.3", c) {
+	if _, known, _ := a.Lookup(ip("10.0.0.2")); !known || a.Len() > a.policy.MaxEntries || !a.reaches("10.0.0.3", c) {
 		t.Errorf("known %v, %d entries, a new neighbour's packet went to %v", known, a.Len(), a.forwarded)
 	}
 	s.run(3 * time.Second)
-	if counted := a.Stats.Drops[stats.DropNeighbourLimit] + a.Stats.Drops[stats.DropUnreachable]; counted != swept {
+	if counted := a.cfg.Stats.Drops[stats.DropNeighbourLimit] + a.cfg.Stats.Drops[stats.DropUnreachable]; counted != swept {
 		t.Errorf("%d of %d packets are accounted for", counted, swept)
+	}
+}
+
+func TestAFullTableEvictsStaleEntriesBeforePendingOnes(t *testing.T) {
+	s := newSegment()
+	a := s.add("10.0.0.1")
+	var live []netip.Addr
+	for hop := ip("10.0.0.2"); len(live) < 10; hop = hop.Next() {
+		live = append(live, hop)
+		s.add(hop.String())
+	}
+	s.run(2 * time.Second)
+	for hop := ip("10.0.1.0"); a.Len() < a.policy.MaxEntries; hop = hop.Next() {
+		a.learn(hop, wire.Station{Address: wire.Address{ID: wire.ID{QPN: 7}}}, addressed, s.now)
+	}
+	for _, hop := range live {
+		a.send(hop)
+	}
+	if s.run(time.Millisecond); len(a.forwarded) != len(live) {
+		t.Errorf("%d of %d first packets left", len(a.forwarded), len(live))
+	}
+}
+
+func TestARequestComesFromAnAddressOnItsTargetsSubnet(t *testing.T) {
+	n := newSegment().add("10.1.0.1", "10.2.0.1", "10.2.0.2", "fd00::1")
+	for _, c := range [][3]string{
+		{"10.2.0.9", "10.1.0.1", "10.1.0.1"}, {"10.2.0.9", "192.0.2.1", "10.2.0.1"},
+		{"10.3.0.9", "192.0.2.1", "10.1.0.1"}, {"fe80::9", "10.1.0.1", "fd00::1"},
+	} {
+		if got := n.sourceFor(ip(c[0]), ip(c[1])); got != ip(c[2]) {
+			t.Errorf("asked for %s, for a packet from %s, from %v; want %s", c[0], c[1], got, c[2])
+		}
 	}
 }
 

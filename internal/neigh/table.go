@@ -1,90 +1,111 @@
 // Package neigh is ARP and IPv6 neighbour discovery over one table. It does no
-// I/O: events come in with the time, and messages go out through a Link.
+// I/O: events come in with the time, and messages go out through a Sender.
 package neigh
 
 import (
-	"container/list"
-	"iter"
 	"log/slog"
 	"math/rand/v2"
 	"net/netip"
-	"slices"
 	"time"
 
 	"ipoibd/internal/outbox"
 	"ipoibd/internal/packet"
 	"ipoibd/internal/stats"
+	"ipoibd/internal/walk"
 	"ipoibd/internal/when"
 	"ipoibd/internal/wire"
 )
 
-// Link is where a table's output goes. It keeps no slice and does not call back.
-type Link interface {
-	// Multicast sends a message to an IP group or to wire.Broadcast.
-	Multicast(group netip.Addr, message []byte, now time.Time)
-	Unicast(to wire.Station, message []byte, now time.Time)
-	// Forward sends an IP packet whose next hop is known.
-	Forward(to wire.Station, p packet.Packet, now time.Time)
-	// Unreachable tells the sender of p that its next hop is silent.
-	Unreachable(p packet.Packet)
+// entriesPerTick bounds the entries or claims that each sweep visits in one tick.
+const entriesPerTick = 128
+
+// Sender is the link that a table's messages leave by. It keeps no slice and does
+// not call back.
+type Sender interface {
+	// Self is what our messages say of us.
+	Self() wire.Station
+	// MulticastControl sends a message to an IP group or to wire.Broadcast.
+	MulticastControl(group netip.Addr, message []byte, now time.Time)
+	SendControl(to wire.Station, message []byte, now time.Time)
+	// Send sends an IP packet that had to wait for its next hop's answer.
+	Send(to wire.Station, p packet.Packet, now time.Time)
 }
 
 // Config holds what a table needs for life.
 type Config struct {
-	Link   Link
+	Link   Sender
 	Outbox *outbox.Outbox
 	Stats  *stats.Set
 	Rand   *rand.Rand
 	Log    *slog.Logger
+	// Unreachable tells the sender of p that its next hop is silent.
+	Unreachable func(p packet.Packet)
 }
 
 // Policy holds what may change at any time.
 type Policy struct {
 	MaxEntries                           int
 	ReachableTime, RetransTime, KeepTime time.Duration
+	// Router sets the flag in our advertisements without which hosts would drop
+	// their routes through us.
+	Router bool
 }
 
 // Table maps the link's IP addresses to stations, and answers for our own.
 type Table struct {
-	Config
-	Policy
-	// Self is what we say of ourselves. Call Announce after changing it.
-	Self wire.Station
-	// Router sets the flag in our advertisements without which hosts would drop
-	// their routes through us.
-	Router bool
+	cfg     Config
+	policy  Policy
+	running bool // the link is up
 
 	entries map[netip.Addr]*entry
+	all     walk.List[*entry]
 	timers  when.Queue[*entry]
 	// The entries that may give way to new ones, oldest first.
-	incomplete, stale list.List
-	doubted           map[wire.ID]bool
-	doubtAt           time.Time
+	incomplete, stale  walk.List[*entry]
+	flushing, clearing walk.Cursor[*entry]
+	doubts
 
-	claims            map[netip.Addr]*claim
-	claimOrder        []*claim
-	claimTimers       when.Queue[*claim]
-	claimsPausedUntil time.Time
+	own addresses
+	claimer
 
 	scratch []byte
 }
 
-// New returns an empty table. Set its Policy and Self before use.
+// New returns an empty table, for a link that is down. Call SetPolicy before use.
 func New(c Config) *Table {
-	return &Table{Config: c, entries: map[netip.Addr]*entry{}, doubted: map[wire.ID]bool{}, claims: map[netip.Addr]*claim{}}
+	t := &Table{cfg: c, entries: map[netip.Addr]*entry{}}
+	t.doubted, t.claims = map[wire.ID]bool{}, map[netip.Addr]*claim{}
+	t.own.byPrefix, t.own.bySubnet = map[netip.Prefix]*address{}, map[netip.Prefix]*walk.List[*address]{}
+	return t
 }
 
-// Send forwards p to the station at hop, after resolving it if need be.
-func (t *Table) Send(hop netip.Addr, p packet.Packet, now time.Time) {
-	e := t.use(hop, p.Src(), now)
-	switch {
+// SetPolicy replaces the policy.
+func (t *Table) SetPolicy(p Policy) { t.policy = p }
+
+// Start claims all our addresses afresh, for a link that has come up.
+func (t *Table) Start() {
+	t.running = true
+	t.restarting.Start(&t.allClaims)
+}
+
+// Stop forgets every neighbour over the next ticks, for a link that has gone down.
+func (t *Table) Stop() {
+	t.running = false
+	t.clearing.Start(&t.all)
+}
+
+// Station returns the station at hop, for sending p to. If that is not known, it
+// reports false and keeps a copy of p until it is.
+func (t *Table) Station(hop netip.Addr, p packet.Packet, now time.Time) (*wire.Station, bool) {
+	switch e := t.use(hop, p.Src(), now); {
 	case e == nil:
-		t.Stats.Drop(stats.DropNeighbourLimit)
+		t.cfg.Stats.Drop(stats.DropNeighbourLimit)
 	case e.state == incomplete:
 		e.waiting.Push(p)
 	default:
-		t.Link.Forward(e.station, p, now)
+		return &e.station, true
 	}
+	return nil, false
 }
 
 // Resolve starts resolving ip unless that is done or under way. It reports
@@ -102,75 +123,53 @@ func (t *Table) Lookup(ip netip.Addr) (station wire.Station, known, asking bool)
 	return e.station, e.state != incomplete, e.state == incomplete
 }
 
-// All yields the resolved neighbours, in no order.
-func (t *Table) All() iter.Seq2[netip.Addr, wire.Station] {
-	return func(yield func(netip.Addr, wire.Station) bool) {
-		for ip, e := range t.entries {
-			if e.state != incomplete && !yield(ip, e.station) {
-				return
-			}
-		}
-	}
+// Neighbour is a resolved entry.
+type Neighbour struct {
+	IP      netip.Addr
+	Station wire.Station
+}
+
+// Neighbours starts to list the resolved entries.
+func (t *Table) Neighbours() walk.Pages[Neighbour] {
+	return walk.Copy(&t.all, func(e *entry) (Neighbour, bool) { return Neighbour{e.ip, e.station}, e.state != incomplete })
 }
 
 // Len counts the entries, resolved or not.
 func (t *Table) Len() int { return len(t.entries) }
 
-// doubtDelay gathers doubts, so that many peers that fail together cost few
-// walks of the table.
-const doubtDelay = 50 * time.Millisecond
+// Flush forgets every resolved neighbour, over the next ticks. Those that packets
+// wait for stay.
+func (t *Table) Flush() { t.flushing.Start(&t.all) }
 
-// DoubtStation withdraws the belief that a station is reachable, so that the next
-// packet for any of its addresses starts a check.
-func (t *Table) DoubtStation(id wire.ID, now time.Time) {
-	t.doubted[id] = true
-	t.doubtAt = when.Earliest(t.doubtAt, now.Add(doubtDelay))
+// Flushing reports whether Flush has entries left to visit.
+func (t *Table) Flushing() bool { return t.flushing.Active() }
+
+// Deadline is when Tick is next due.
+func (t *Table) Deadline() time.Time {
+	switch {
+	case t.flushing.Active() || t.clearing.Active():
+		return when.Past
+	case !t.running:
+		return time.Time{}
+	}
+	return when.Earliest(when.Earliest(t.timers.Next(), t.nextDoubt()), t.nextClaim())
 }
 
-func (t *Table) applyDoubts(now time.Time) {
-	var entries []*entry
-	for _, e := range t.entries {
-		if e.state == reachable && t.doubted[e.station.ID] {
-			entries = append(entries, e)
-		}
+// Tick runs the timers that are due, and a slice of any work on all entries.
+func (t *Table) Tick(now time.Time) {
+	for e := range t.clearing.Next(entriesPerTick) {
+		t.evict(e, stats.DropLinkDown)
 	}
-	slices.SortFunc(entries, func(a, b *entry) int { return a.ip.Compare(b.ip) })
-	for _, e := range entries {
-		t.enter(e, stale, now)
-	}
-	clear(t.doubted)
-	t.doubtAt = time.Time{}
-}
-
-// Flush forgets every resolved neighbour. Those that packets wait for stay.
-func (t *Table) Flush() {
-	for _, e := range t.entries {
+	for e := range t.flushing.Next(entriesPerTick) {
 		if e.state != incomplete {
 			t.remove(e)
 		}
 	}
-}
-
-// Clear forgets everything, our own addresses too, for a link that has gone down.
-func (t *Table) Clear(now time.Time) {
-	t.SetAddresses(nil, now)
-	t.Flush()
-	for t.incomplete.Len() > 0 {
-		t.evict(&t.incomplete, stats.DropLinkDown)
+	if !t.running {
+		return
 	}
-}
-
-// Deadline is when Tick is next due.
-func (t *Table) Deadline() time.Time {
-	return when.Earliest(when.Earliest(t.timers.Next(), t.doubtAt), t.nextClaim())
-}
-
-// Tick runs the timers that are due.
-func (t *Table) Tick(now time.Time) {
-	if when.Due(t.doubtAt, now) {
-		t.applyDoubts(now)
-	}
-	for e, ok := t.timers.Pop(now); ok; e, ok = t.timers.Pop(now) {
+	t.applyDoubts(now)
+	for e := range t.timers.Due(now) {
 		t.expire(e, now)
 	}
 	t.advanceClaims(now)

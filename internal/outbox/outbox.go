@@ -10,8 +10,8 @@ import (
 	"ipoibd/internal/wire"
 )
 
-// Budget bounds the bytes in all of an interface's queues together. The collector
-// lets the heap reach twice this, and one queue can have half of it.
+// Budget bounds the bytes in all of an interface's queues together. One queue can
+// have half of it. Go's garbage collector lets the heap reach twice this.
 const Budget = 24 << 20
 
 var (
@@ -31,11 +31,9 @@ type Lane struct {
 
 // Outbox is what an interface's queues share.
 type Outbox struct {
-	// Observe, if set, sees each message that the adapter has accepted.
-	Observe func(lane *Lane, head, body []byte)
-
-	stats  *stats.Set
-	cutter packet.Cutter
+	observe func(lane *Lane, head, body []byte)
+	stats   *stats.Set
+	cutter  packet.Cutter
 	// What is left of the budget, and of the low queues' half of it.
 	room, lowRoom int
 }
@@ -47,13 +45,16 @@ func New(counters *stats.Set, seed uint32) *Outbox {
 	return o
 }
 
-// SendControl sends one of the link's own messages on a datagram lane, past any
-// queue. Its protocol repeats it if need be.
-func (o *Outbox) SendControl(lane *Lane, message []byte) {
-	if !lane.Sender.(verbs.Address).SendControl(message) {
+// SetObserver shows observe each message that the adapter accepts. Nil stops that.
+func (o *Outbox) SetObserver(observe func(lane *Lane, head, body []byte)) { o.observe = observe }
+
+// SendControl sends one of the link's own messages to a datagram lane's address,
+// past any queue. If it is dropped, its protocol repeats it.
+func (o *Outbox) SendControl(lane *Lane, to verbs.Address, message []byte) {
+	if !to.SendControl(message) {
 		o.stats.Drop(stats.DropSendQueueFull)
-	} else if o.Observe != nil {
-		o.Observe(lane, message, nil)
+	} else if o.observe != nil {
+		o.observe(lane, message, nil)
 	}
 }
 
@@ -84,8 +85,9 @@ func (q *Queue) Drain(lane *Lane) (progress bool) {
 	return progress
 }
 
-// cut sends p in pieces that fit. Those that the lane has no room for go to the
-// front of the queue, finished, so that trying them again costs nothing.
+// cut sends p as segments or fragments that fit the lane. Those that it has no
+// room for go to the front of the queue, with headers and checksums done, so that
+// trying them again costs nothing.
 func (q *Queue) cut(lane *Lane, p packet.Packet) {
 	cutter := &q.box.cutter
 	if !cutter.Reset(p, linkHeader(p), lane.MTU) {
@@ -114,8 +116,8 @@ func (o *Outbox) post(lane *Lane, head, body []byte) bool {
 	lane.Sent++
 	o.stats.Add(lane.Count, 1)
 	o.stats.Add(stats.TxBytes, len(head)+len(body)-wire.HeaderLen)
-	if o.Observe != nil {
-		o.Observe(lane, head, body)
+	if o.observe != nil {
+		o.observe(lane, head, body)
 	}
 	return true
 }

@@ -1,7 +1,6 @@
 package peer
 
 import (
-	"container/list"
 	"time"
 
 	"ipoibd/cm"
@@ -9,6 +8,7 @@ import (
 	"ipoibd/internal/packet"
 	"ipoibd/internal/stats"
 	"ipoibd/internal/verbs"
+	"ipoibd/internal/walk"
 	"ipoibd/internal/when"
 	"ipoibd/internal/wire"
 	"ipoibd/ud"
@@ -43,18 +43,18 @@ type peer struct {
 	opened   time.Time
 
 	lastSend, lastUse time.Time
-	dormant           bool // the next packet is the cue to connect
+	dormant           bool // idle in connected mode: the next packet opens a connection
 	awaited           bool // counted in Table.unsettled
-	busy              bool // listed in Table.busy
+	busy              outbox.Place
 	timer             when.Timer[*peer]
-	listed            *list.Element // nil once removed
+	listed, dialing   walk.Node[*peer]
 }
 
 func (t *Table) newPeer(station wire.Station, now time.Time) *peer {
 	p := &peer{table: t, station: station, lastUse: now}
-	p.queue = t.Outbox.NewQueue(&t.QueueBytes, stats.DropPeerQueueFull)
-	p.route = t.Datagrams.NewRoute(station.ID, p.routeChanged)
-	p.listed = t.order.PushBack(p)
+	p.queue = t.cfg.Outbox.NewQueue(&t.policy.QueueBytes, stats.DropPeerQueueFull)
+	p.route = t.cfg.Datagrams.NewRoute(station.ID, p.routeChanged)
+	t.all.PushBack(&p.listed, p)
 	t.peers[station.ID] = p
 	p.advance(now)
 	return p
@@ -67,23 +67,24 @@ func (p *peer) remove(now time.Time) {
 	p.queue.Discard(stats.DropLinkDown)
 	p.setAwaited(false)
 	t.timers.Stop(&p.timer)
-	t.order.Remove(p.listed)
-	p.listed = nil
+	p.listed.Remove()
+	p.dialing.Remove()
+	p.busy.Remove()
 	delete(t.peers, p.station.ID)
 }
 
 func (p *peer) send(pkt packet.Packet, now time.Time) {
 	p.lastSend = now
 	if !p.route.Prepare(now) {
-		p.table.Stats.Drop(stats.DropNoPath)
+		p.table.cfg.Stats.Drop(stats.DropNoPath)
 		return
 	}
 	if p.dormant {
 		p.advance(now)
 	}
 	if mtu := p.mtu(); pkt.Size() > mtu && p.mustRefuse(pkt) {
-		p.table.Stats.Drop(stats.DropTooBig)
-		p.table.TooBig(pkt, mtu)
+		p.table.cfg.Stats.Drop(stats.DropTooBig)
+		p.table.cfg.TooBig(pkt, mtu)
 		return
 	}
 	lane := p.lane()
@@ -103,19 +104,19 @@ func (p *peer) send(pkt packet.Packet, now time.Time) {
 }
 
 // mustRefuse reports whether a packet that exceeds its path draws an ICMP error
-// rather than being cut. The error pins the sender's path MTU for minutes, so it
-// is only for a limit that will last.
+// rather than being fragmented. The error pins the sender's path MTU for minutes, so it
+// is only for a permanent limit.
 func (p *peer) mustRefuse(pkt packet.Packet) bool {
 	// IPv6 ignores errors below its minimum, so the link promises that much.
 	size := pkt.Size()
-	if size <= packet.MinIPv6MTU || size > p.table.InterfaceMTU || pkt.IsTCP() || pkt.MayFragment() {
+	if size <= packet.MinIPv6MTU || size > p.table.policy.InterfaceMTU || pkt.IsTCP() || pkt.MayFragment() {
 		return false
 	}
 	if p.conn != nil {
 		return p.state == onRC
 	}
-	_, impossible := p.carrier()
-	return !p.table.connected || impossible != nil || isLasting(p.err)
+	_, impossible := p.channel()
+	return !p.table.policy.Connected || impossible != nil || isPermanent(p.err)
 }
 
 // lane returns the way out, or nil while packets must be held.
@@ -150,9 +151,9 @@ func (p *peer) datagramMTU() int {
 
 func (t *Table) datagramMTU(station wire.Station) int {
 	if station.IsIpoibd() {
-		return min(t.Self.MTU, station.MTU)
+		return min(t.policy.DatagramMTU, station.MTU)
 	}
-	return t.Self.MTU
+	return t.policy.DatagramMTU
 }
 
 func (p *peer) routeChanged(now time.Time) {
@@ -175,23 +176,24 @@ func (p *peer) waitsForAdapter() bool {
 }
 
 func (p *peer) watchAdapter(now time.Time) {
-	if !p.busy && p.waitsForAdapter() {
-		p.busy = true
-		p.table.busy = append(p.table.busy, p)
+	if !p.busy.Listed() && p.waitsForAdapter() {
+		p.table.busy.Add(&p.busy, p)
 	}
-	if p.state == onRC && p.deadline.IsZero() && p.isOwed() {
+	if p.state == onRC && p.deadline.IsZero() && p.hasOutstanding() {
 		p.expectProgress(now)
 		p.schedule(now)
 	}
 }
 
-func (p *peer) resume(now time.Time) (progress bool) {
+// Resume sends what had found the adapter full, or ends a hold that waited for
+// completions.
+func (p *peer) Resume(now time.Time) (progress, waits bool) {
 	if lane := p.lane(); lane != nil {
-		return p.queue.Drain(lane)
+		return p.queue.Drain(lane), p.waitsForAdapter()
 	}
 	before := p.state
 	p.advance(now)
-	return p.state != before
+	return p.state != before, p.waitsForAdapter()
 }
 
 func (p *peer) expire(now time.Time) {
@@ -205,7 +207,7 @@ func (p *peer) expire(now time.Time) {
 // schedule sets the timer to the first moment at which advance would act.
 func (p *peer) schedule(now time.Time) {
 	at := when.Earliest(p.deadline, p.fence.resendAt)
-	for _, next := range [...]time.Time{p.retryAt, p.lastSend.Add(p.table.IdleTimeout), p.lastUse.Add(keepTime)} {
+	for _, next := range [...]time.Time{p.retryAt, p.lastSend.Add(p.table.policy.IdleTimeout), p.lastUse.Add(keepTime)} {
 		if next.After(now) {
 			at = when.Earliest(at, next)
 		}

@@ -4,10 +4,8 @@
 package peer
 
 import (
-	"container/list"
 	"log/slog"
 	"math/rand/v2"
-	"slices"
 	"time"
 
 	"ipoibd/cm"
@@ -15,6 +13,7 @@ import (
 	"ipoibd/internal/packet"
 	"ipoibd/internal/stats"
 	"ipoibd/internal/verbs"
+	"ipoibd/internal/walk"
 	"ipoibd/internal/when"
 	"ipoibd/internal/wire"
 	"ipoibd/ud"
@@ -22,7 +21,7 @@ import (
 
 // Config holds what a table needs for life.
 type Config struct {
-	Datagrams   *ud.Link
+	Datagrams   *ud.Transport
 	Connections *cm.Manager
 	Outbox      *outbox.Outbox
 	Stats       *stats.Set
@@ -31,9 +30,9 @@ type Config struct {
 
 	// OwnsQP1 says that standard connection messages are ours to send.
 	OwnsQP1 bool
-	// KernelDial is nil if the kernel can connect for us, or else why not.
-	KernelDial error
 
+	// SendMarker asks an ipoibd to echo a number once it has all earlier datagrams.
+	SendMarker func(to wire.Station, marker uint64, now time.Time)
 	// TooBig tells the sender of p that its path takes only mtu.
 	TooBig func(p packet.Packet, mtu int)
 	// Suspect says that a peer has stopped answering.
@@ -42,38 +41,55 @@ type Config struct {
 
 // Policy holds what may change at any time.
 type Policy struct {
+	// Connected moves every peer that is in use to RC, or else to UD.
+	Connected   bool
 	MaxPeers    int
 	QueueBytes  int
 	IdleTimeout time.Duration
+
+	// DatagramMTU is the largest IP packet in one of our datagrams.
+	DatagramMTU int
+	// InterfaceMTU is the interface's at present. A larger packet was sent before
+	// it was lowered, and so draws no ICMP error.
+	InterfaceMTU int
+	// KernelDial is nil if the kernel can connect for us, or else why not.
+	KernelDial error
 }
 
-// Table holds an interface's peers. Use it only while the datagram link is Ready.
+// Table holds a link's peers. Send only while the datagram transport is Ready.
 type Table struct {
-	Config
-	Policy
-	// Self is what our notes say of us.
-	Self wire.Station
-	// InterfaceMTU is the interface's at present. A larger packet was sent before
-	// it was lowered, and is no reason to lower anything else.
-	InterfaceMTU int
+	cfg    Config
+	policy Policy
 
-	connected bool
-	peers     map[wire.ID]*peer
-	order     list.List // of the peers, so that walks repeat exactly
-	busy      []*peer   // those that wait for the adapter
-	unsettled int
-	timers    when.Queue[*peer]
-	markers   uint64
-	scratch   []byte
+	peers            map[wire.ID]*peer
+	all              walk.List[*peer]
+	busy             outbox.Waiters // those that wait for the adapter
+	unsettled        int
+	timers           when.Queue[*peer]
+	markers          uint64
+	lackedKernelDial bool
+	sweeps
+	evicting walk.Cursor[*peer]
 
 	// pausedFor is the peer for whose sake the TUN is not being read.
 	pausedFor   *peer
 	pausedUntil time.Time
 }
 
-// New returns an empty table, in datagram mode. Set its Policy and Self before use.
+// New returns an empty table. Call SetPolicy before use.
 func New(c Config) *Table {
-	return &Table{Config: c, peers: map[wire.ID]*peer{}, markers: c.Rand.Uint64()}
+	return &Table{cfg: c, peers: map[wire.ID]*peer{}, markers: c.Rand.Uint64()}
+}
+
+// SetPolicy replaces the policy. The peers follow it over the next ticks.
+func (t *Table) SetPolicy(p Policy) {
+	before := t.policy
+	t.policy = p
+	switched := p.Connected != before.Connected
+	if switched || p.IdleTimeout != before.IdleTimeout || (p.KernelDial == nil) != (before.KernelDial == nil) {
+		t.Reconsider()
+		t.switching = t.switching || switched
+	}
 }
 
 // Send sends an IP packet to a station, or keeps a copy until it can.
@@ -107,8 +123,8 @@ func (t *Table) Path(to wire.Station, now time.Time) (path verbs.Path, found boo
 func (t *Table) find(station wire.Station, now time.Time) *peer {
 	p := t.peers[station.ID]
 	if p == nil {
-		if len(t.peers) >= t.MaxPeers && !t.evict(now) {
-			t.Stats.Drop(stats.DropNeighbourLimit)
+		if len(t.peers) >= t.policy.MaxPeers && !t.evict(now) {
+			t.cfg.Stats.Drop(stats.DropNeighbourLimit)
 			return nil
 		}
 		p = t.newPeer(station, now)
@@ -120,13 +136,14 @@ func (t *Table) find(station wire.Station, now time.Time) *peer {
 // evict forgets an idle peer that nothing waits for, such as one that has restarted.
 func (t *Table) evict(now time.Time) bool {
 	const candidates, idle = 64, time.Second
-	for range min(candidates, t.order.Len()) {
-		p := t.order.Front().Value.(*peer)
+	if !t.evicting.Active() {
+		t.evicting.Start(&t.all)
+	}
+	for p := range t.evicting.Next(candidates) {
 		if p.conn == nil && p.queue.Empty() && !p.route.Asking() && now.Sub(p.lastUse) >= idle {
 			p.remove(now)
 			return true
 		}
-		t.order.MoveToBack(p.listed)
 	}
 	return false
 }
@@ -150,63 +167,27 @@ func (t *Table) Heard(station wire.Station, from verbs.Source, now time.Time) {
 // Greeted tries a failed connection again at once: a hello may mean that the
 // peer's link has come back.
 func (t *Table) Greeted(id wire.ID, now time.Time) {
-	if p := t.peers[id]; p != nil && p.err != nil && !isLasting(p.err) {
+	if p := t.peers[id]; p != nil && p.err != nil && !isPermanent(p.err) {
 		p.retryAt = time.Time{}
 		p.advance(now)
 	}
 }
 
-// SetConnected starts moving every peer that is in use to the mode's transport.
-func (t *Table) SetConnected(connected bool, now time.Time) {
-	t.connected = connected
-	t.each(func(p *peer) { p.setAwaited(true) })
-	t.Reconsider(now)
-}
+// Settled reports whether every move that the last change of mode started has ended.
+func (t *Table) Settled() bool { return t.unsettled == 0 && !(t.switching && t.reconsidering.Active()) }
 
-// Reconsider looks at every peer afresh, after a change of policy.
-func (t *Table) Reconsider(now time.Time) {
-	t.each(func(p *peer) {
-		p.forgetFailures()
-		p.advance(now)
-	})
+// NeedsKernelDial reports whether a peer in use may be on UD for want of
+// Policy.KernelDial.
+func (t *Table) NeedsKernelDial() bool {
+	return t.lackedKernelDial && t.policy.Connected && t.all.Len() > 0
 }
-
-// Settled reports whether every move that SetConnected started has ended.
-func (t *Table) Settled() bool { return t.unsettled == 0 }
 
 // Busy reports whether any peer's packets wait for the adapter.
-func (t *Table) Busy() bool { return len(t.busy) > 0 }
-
-// RefreshPaths asks for every path again, while the old ones serve.
-func (t *Table) RefreshPaths(now time.Time) {
-	t.each(func(p *peer) { p.route.Refresh(now) })
-}
-
-// Clear forgets every peer, for a link that has gone down.
-func (t *Table) Clear(now time.Time) {
-	t.each(func(p *peer) { p.remove(now) })
-}
-
-func (t *Table) each(do func(*peer)) {
-	for e := t.order.Front(); e != nil; {
-		p := e.Value.(*peer)
-		e = e.Next() // do may remove p
-		do(p)
-	}
-}
+func (t *Table) Busy() bool { return !t.busy.Empty() }
 
 // Resume goes on with the peers that wait for the adapter, and reports whether
 // any of them got further.
-func (t *Table) Resume(now time.Time) (progress bool) {
-	t.busy = slices.DeleteFunc(t.busy, func(p *peer) bool {
-		if p.listed != nil && p.resume(now) {
-			progress = true
-		}
-		p.busy = p.listed != nil && p.waitsForAdapter()
-		return !p.busy
-	})
-	return progress
-}
+func (t *Table) Resume(now time.Time) (progress bool) { return t.busy.Resume(now) }
 
 // PausedUntil returns the time until which the TUN should not be read, or zero.
 func (t *Table) PausedUntil(now time.Time) time.Time {
@@ -220,12 +201,18 @@ func (t *Table) PausedUntil(now time.Time) time.Time {
 	return time.Time{}
 }
 
-// Deadline is when Tick is next due.
-func (t *Table) Deadline() time.Time { return t.timers.Next() }
+// Deadline is when Tick or Resume is next due.
+func (t *Table) Deadline() time.Time {
+	if t.sweeping() {
+		return when.Past
+	}
+	return when.Earliest(t.timers.Next(), t.busy.Deadline())
+}
 
-// Tick runs the timers that are due.
+// Tick runs the timers that are due, and a slice of any work on all peers.
 func (t *Table) Tick(now time.Time) {
-	for p, ok := t.timers.Pop(now); ok; p, ok = t.timers.Pop(now) {
+	for p := range t.timers.Due(now) {
 		p.expire(now)
 	}
+	t.sweep(now)
 }

@@ -34,7 +34,7 @@ const (
 
 	firstRedial = 500 * time.Millisecond
 	lastRedial  = 30 * time.Second
-	// provenTime is how long a connection must last to wipe out earlier failures.
+	// provenTime is how long a connection must last to reset the back-off of earlier failures.
 	provenTime = 10 * time.Second
 )
 
@@ -50,10 +50,9 @@ var (
 func (p *peer) advance(now time.Time) {
 	for p.step(now) {
 	}
-	wanted := p.wantsRC(now)
-	p.dormant = p.table.connected && p.conn == nil && !p.isActive(now)
-	pathAwaited := wanted && p.route.Lane() == nil && p.route.Err() == nil
-	if p.state == onRC || p.conn == nil && !pathAwaited {
+	p.dormant = p.table.policy.Connected && p.conn == nil && !p.isActive(now)
+	pathAwaited := p.wantsRC(now) && p.route.Lane() == nil && p.route.Err() == nil
+	if p.state == onRC || p.conn == nil && !pathAwaited && !p.dialing.Listed() {
 		p.setAwaited(false)
 	}
 	p.watchAdapter(now)
@@ -63,8 +62,8 @@ func (p *peer) advance(now time.Time) {
 // step makes one transition, if one is due.
 func (p *peer) step(now time.Time) bool {
 	if p.conn == nil {
-		if p.wantsRC(now) && p.route.Lane() != nil && !now.Before(p.retryAt) {
-			p.dial(now)
+		if !p.dialing.Listed() && p.shouldDial(now) {
+			p.table.dialers.PushBack(&p.dialing, p)
 		}
 		return false
 	}
@@ -90,7 +89,7 @@ func (p *peer) step(now time.Time) bool {
 			p.expectProgress(now)
 		case !when.Due(p.deadline, now):
 			return false
-		case p.hasProgressed() || !p.isOwed():
+		case p.hasProgressed() || !p.hasOutstanding():
 			p.deadline = time.Time{}
 		default:
 			p.fallBack(errStalled, now)
@@ -110,12 +109,16 @@ func (p *peer) step(now time.Time) bool {
 	return true
 }
 
+func (p *peer) shouldDial(now time.Time) bool {
+	return p.wantsRC(now) && p.route.Lane() != nil && !now.Before(p.retryAt) && !p.table.Clearing()
+}
+
 func (p *peer) enter(s state, deadline time.Time) {
 	p.state, p.deadline, p.fence = s, deadline, fence{}
 }
 
-// isOwed reports whether any packet waits on the connection, or in it.
-func (p *peer) isOwed() bool { return !p.queue.Empty() || p.rc.Sender.Pending() > 0 }
+// hasOutstanding reports whether any packet waits on the connection, or in it.
+func (p *peer) hasOutstanding() bool { return !p.queue.Empty() || p.rc.Sender.Pending() > 0 }
 
 func (p *peer) expectProgress(now time.Time) {
 	p.deadline, p.completed = now.Add(stallTime), p.rc.Sent-p.rc.Sender.Pending()
@@ -124,23 +127,23 @@ func (p *peer) expectProgress(now time.Time) {
 func (p *peer) hasProgressed() bool { return p.rc.Sent-p.rc.Sender.Pending() > p.completed }
 
 func (p *peer) isActive(now time.Time) bool {
-	return now.Before(p.lastSend.Add(p.table.IdleTimeout))
+	return now.Before(p.lastSend.Add(p.table.policy.IdleTimeout))
 }
 
 func (p *peer) wantsRC(now time.Time) bool {
-	if !p.table.connected || !p.isActive(now) {
+	if !p.table.policy.Connected || !p.isActive(now) {
 		return false
 	}
-	_, impossible := p.carrier()
+	_, impossible := p.channel()
 	return impossible == nil
 }
 
-func (p *peer) carrier() (cm.Carrier, error) { return p.table.carrier(p.station) }
+func (p *peer) channel() (cm.Channel, error) { return p.table.channel(p.station) }
 
-// carrier picks the way for connection messages to reach a station.
-func (t *Table) carrier(station wire.Station) (cm.Carrier, error) {
+// channel picks the way for connection messages to reach a station.
+func (t *Table) channel(station wire.Station) (cm.Channel, error) {
 	switch standard := station.Flags&wire.FlagRC != 0; {
-	case standard && t.OwnsQP1:
+	case standard && t.cfg.OwnsQP1:
 		return cm.QP1, nil
 	case station.Accepts:
 		return cm.Datagram, nil
@@ -149,18 +152,19 @@ func (t *Table) carrier(station wire.Station) (cm.Carrier, error) {
 	case !standard:
 		return 0, errNoRCFlag
 	default:
-		return cm.Kernel, t.KernelDial
+		t.lackedKernelDial = t.policy.KernelDial != nil
+		return cm.Kernel, t.policy.KernelDial
 	}
 }
 
 func (p *peer) dial(now time.Time) {
-	via, _ := p.carrier()
+	via, _ := p.channel()
 	p.via = p.route.Path()
 	path := p.via
 	if path.DLID == 0 { // on RoCE no path record knows the far port's MTU
 		path.MTU = p.datagramMTU() + wire.HeaderLen
 	}
-	conn, err := p.table.Connections.Dial(p.station.ID, path, via, now, p.advance)
+	conn, err := p.table.cfg.Connections.Dial(p.station.ID, path, via, now, p.advance)
 	if err != nil {
 		p.fail(err, now)
 		return
@@ -172,13 +176,13 @@ func (p *peer) useConnection(now time.Time) {
 	p.enter(onRC, time.Time{})
 	p.rc = outbox.Lane{Sender: p.conn.Sender(), MTU: p.conn.MTU(), Count: stats.TxRCPackets, To: p.station.ID, LID: p.via.DLID}
 	p.err, p.opened = nil, now
-	p.table.Log.Debug("peer is on RC", "peer", p.station.ID, "mtu", p.rc.MTU)
+	p.table.cfg.Log.Debug("peer is on RC", "peer", p.station.ID, "mtu", p.rc.MTU)
 }
 
 // fallBack puts the peer on UD and ends its connection, which failed if err is set.
 func (p *peer) fallBack(err error, now time.Time) {
 	if p.rc.Sender != nil {
-		p.table.Log.Debug("peer is on UD", "peer", p.station.ID)
+		p.table.cfg.Log.Debug("peer is on UD", "peer", p.station.ID)
 		if now.Sub(p.opened) > provenTime {
 			p.failures = 0
 		}
@@ -200,15 +204,15 @@ func (p *peer) hangUp(now time.Time) {
 func (p *peer) fail(err error, now time.Time) {
 	t := p.table
 	if errors.Is(err, cm.ErrDisconnected) || p.failures > 0 {
-		t.Log.Debug("connection ended; sending over UD", "peer", p.station.ID, "reason", err)
+		t.cfg.Log.Debug("connection ended; sending over UD", "peer", p.station.ID, "reason", err)
 	} else {
-		t.Log.Warn("connection failed; sending over UD", "peer", p.station.ID, "reason", err)
+		t.cfg.Log.Warn("connection failed; sending over UD", "peer", p.station.ID, "reason", err)
 	}
 	p.err = err
-	p.retryAt = now.Add(when.Backoff(p.failures, firstRedial, lastRedial, t.Rand))
+	p.retryAt = now.Add(when.Backoff(p.failures, firstRedial, lastRedial, t.cfg.Rand))
 	p.failures++
-	if !isLasting(err) {
-		t.Suspect(p.station.ID, now)
+	if !isPermanent(err) {
+		t.cfg.Suspect(p.station.ID, now)
 	}
 	if errors.Is(err, cm.ErrMisaddressed) {
 		p.route.Refresh(now)
@@ -217,7 +221,7 @@ func (p *peer) fail(err error, now time.Time) {
 
 func (p *peer) forgetFailures() { p.err, p.failures, p.retryAt = nil, 0, time.Time{} }
 
-// isLasting tells a decision, which another try will meet again, from an accident.
-func isLasting(err error) bool {
+// isPermanent reports a refusal or a limit, as opposed to a transient failure.
+func isPermanent(err error) bool {
 	return errors.Is(err, cm.ErrRefused) && !errors.Is(err, cm.ErrMisaddressed) || errors.Is(err, cm.ErrLimit)
 }

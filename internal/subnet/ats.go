@@ -14,9 +14,9 @@ const (
 	atsName    = "DAPL Address Translation Service"
 	atsFirstID = 0x10000ce100415453
 
-	// AddressSlots is how many addresses a port can publish in a partition: its
+	// addressSlots is how many addresses a port can publish in a partition: its
 	// records differ in the last byte of their service ID.
-	AddressSlots = 256
+	addressSlots = 256
 
 	lookupMask   = mad.ServicePKey | mad.ServiceName | mad.ServiceData8
 	withdrawMask = lookupMask | mad.ServiceID | mad.ServiceGID
@@ -38,9 +38,9 @@ func (c *Client) atsRecord(slot int, ip netip.Addr) mad.ServiceRecord {
 	return r
 }
 
-// PublishAddress records that this port has an address, replacing what the slot
-// held. Slots count from 0, the port's primary address, to AddressSlots-1.
-func (c *Client) PublishAddress(slot int, ip netip.Addr, now time.Time, done func(error, time.Time)) {
+// publishAddress records that this port has an address, replacing what the slot
+// held. Slots count from 0, the port's primary address, to addressSlots-1.
+func (c *Client) publishAddress(slot int, ip netip.Addr, now time.Time, done func(error, time.Time)) {
 	c.submit(lane{serviceID: atsID(slot)}, now, func() *step {
 		request := mad.SA{Method: mad.Set, Mask: publishMask, Record: c.atsRecord(slot, ip)}
 		return &step{request, func(answer mad.SA, err error, now time.Time) *step {
@@ -56,8 +56,8 @@ func (c *Client) PublishAddress(slot int, ip netip.Addr, now time.Time, done fun
 	})
 }
 
-// WithdrawAddress deletes what PublishAddress recorded.
-func (c *Client) WithdrawAddress(slot int, ip netip.Addr, now time.Time) {
+// withdrawAddress deletes what publishAddress recorded.
+func (c *Client) withdrawAddress(slot int, ip netip.Addr, now time.Time) {
 	c.submit(lane{serviceID: atsID(slot)}, now, func() *step {
 		request := mad.SA{Method: mad.Delete, Mask: withdrawMask, Record: c.atsRecord(slot, ip)}
 		// A refusal means that the record is gone already.

@@ -13,10 +13,10 @@ import (
 )
 
 const (
-	maxInFlight  = 16
-	firstRetry   = 250 * time.Millisecond
-	longestRetry = time.Second
-	patience     = 3500 * time.Millisecond
+	maxInFlight    = 16
+	firstRetry     = 250 * time.Millisecond
+	longestRetry   = time.Second
+	requestTimeout = 3500 * time.Millisecond
 
 	// The kernel refuses a transaction ID that is still in flight, so each try
 	// has its own, in the low bits. An answer to any of them will do.
@@ -29,10 +29,11 @@ type Client struct {
 	stats  *stats.Set
 	random *rand.Rand
 
-	port verbs.PortInfo
-	pkey wire.PKey
-	link mad.MCMemberRecord // the broadcast group; zero until it is joined
-	held map[wire.GID]mad.JoinState
+	port      verbs.PortInfo
+	pkey      wire.PKey
+	shared    bool
+	broadcast mad.MCMemberRecord // zero until the group is joined
+	held      map[wire.GID]mad.JoinState
 
 	ready    []*task          // waiting for room in flight
 	lanes    map[lane][]*task // present while a lane has a task; those behind it
@@ -87,24 +88,23 @@ func NewClient(a verbs.Agent, c *stats.Set, r *rand.Rand) *Client {
 // SetPort takes effect from the next try of each request.
 func (c *Client) SetPort(info verbs.PortInfo, pkey wire.PKey) {
 	if pkey.Full() != c.pkey {
-		c.link = mad.MCMemberRecord{}
+		c.broadcast = mad.MCMemberRecord{}
 	}
 	c.port, c.pkey = info, pkey.Full()
 }
+
+// SetShared takes effect from the next leave that is sent.
+func (c *Client) SetShared(shared bool) { c.shared = shared }
 
 // Busy reports whether requests are outstanding.
 func (c *Client) Busy() bool { return len(c.inFlight) > 0 || len(c.ready) > 0 }
 
 // Deadline is when Tick is due, or the zero time.
-func (c *Client) Deadline() time.Time { return c.timers.Next() }
+func (c *Client) Deadline() time.Time { return when.Earliest(c.timers.Next(), when.If(c.canStart())) }
 
 // Tick repeats or abandons the requests that have had no answer.
 func (c *Client) Tick(now time.Time) {
-	for {
-		t, ok := c.timers.Pop(now)
-		if !ok {
-			return
-		}
+	for t := range c.timers.Due(now) {
 		if now.Before(t.giveUpAt) && len(t.sentTo) < maxTries {
 			c.try(t, now)
 			continue
@@ -112,6 +112,7 @@ func (c *Client) Tick(now time.Time) {
 		c.stats.Add(stats.SATimeouts, 1)
 		c.finishStep(t, mad.SA{}, fmt.Errorf("%w: %s", ErrNoAnswer, t.trouble), now)
 	}
+	c.startReady(now)
 }
 
 // Handle takes a datagram of the administrator's class.
@@ -132,8 +133,8 @@ func (c *Client) Handle(m verbs.MAD, now time.Time) {
 		t.trouble = "it stayed busy; see the subnet manager's log"
 		return
 	}
-	// Every administrator takes our requests. This is how Linux answers them on a
-	// port whose subnet manager has stopped.
+	// Every administrator supports our requests. Linux gives this status on a port
+	// whose subnet manager has stopped.
 	if answer.Status == mad.StatusUnsupported {
 		t.trouble = fmt.Sprintf("no subnet manager runs at LID %d any more; start one, such as opensm", m.Source.LID)
 		return
@@ -155,8 +156,11 @@ func (c *Client) submit(l lane, now time.Time, begin func() *step) {
 	c.startReady(now)
 }
 
+func (c *Client) canStart() bool { return len(c.ready) > 0 && len(c.inFlight) < maxInFlight }
+
 func (c *Client) startReady(now time.Time) {
-	for len(c.ready) > 0 && len(c.inFlight) < maxInFlight {
+	// A task may end without a request, so the limit in flight does not bound this.
+	for started := 0; started < when.MaxPerTick && c.canStart(); started++ {
 		t := c.ready[0]
 		c.ready[0], c.ready = nil, c.ready[1:]
 		c.startStep(t, t.begin(), now)
@@ -175,9 +179,9 @@ func (c *Client) startStep(t *task, s *step, now time.Time) {
 	}
 	c.nextID += maxTries
 	t.step, t.id, t.sentTo = s, c.nextID, nil
-	// Time in the queue counts only while the administrator is silent: a slow
-	// one fails nothing, and a dead one does not hold up a long queue for ever.
-	t.giveUpAt = latest(latest(t.askedAt, c.heardAt).Add(patience), now.Add(firstRetry))
+	// The time-out runs from the administrator's last answer. So a slow one fails
+	// no queued request, and a dead one fails a long queue in one time-out.
+	t.giveUpAt = latest(latest(t.askedAt, c.heardAt).Add(requestTimeout), now.Add(firstRetry))
 	c.inFlight[t.id] = t
 	c.stats.Add(stats.SARequests, 1)
 	c.try(t, now)

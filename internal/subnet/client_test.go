@@ -162,8 +162,8 @@ func TestAddressTranslation(t *testing.T) {
 		record := mad.ServiceRecord{ID: test.id, GID: labPort.GID, PKey: 0xffff, Lease: 1<<32 - 1, Name: "DAPL Address Translation Service", Data8: test.data}
 
 		var published outcome[bool]
-		a.PublishAddress(test.slot, ip, a.now, func(err error, now time.Time) { published.done(true, err, now) })
-		a.WithdrawAddress(test.slot, ip, a.now)
+		a.publishAddress(test.slot, ip, a.now, func(err error, now time.Time) { published.done(true, err, now) })
+		a.withdrawAddress(test.slot, ip, a.now)
 		for _, want := range []mad.SA{{Method: mad.Set, Mask: 0x7ffff7}, {Method: mad.Delete, Mask: 0x7fffc7}} {
 			r := a.take()
 			if r.Method != want.Method || r.Mask != want.Mask || r.Record != record {

@@ -26,6 +26,8 @@ func NewComputed() Subnet { return &computed{} }
 
 func (c *computed) SetPort(info verbs.PortInfo, _ wire.PKey) { c.port = info }
 
+func (c *computed) SetShared(bool) {}
+
 func (c *computed) Join(mgid wire.GID, _ Membership, now time.Time, done func(Group, error, time.Time)) {
 	c.later(now, func(now time.Time) {
 		done(Group{Path: c.pathTo(wire.RoCEGroup(mgid, c.port.GID)), QKey: wire.DefaultQKey}, nil, now)

@@ -26,7 +26,7 @@ const (
 type joinDone = func(Group, error, time.Time)
 
 // Join joins a group. Join the broadcast group first: other groups are created
-// in its likeness.
+// with its parameters.
 func (c *Client) Join(mgid wire.GID, m Membership, now time.Time, done func(Group, error, time.Time)) {
 	c.submit(lane{mgid: mgid}, now, func() *step {
 		switch {
@@ -42,8 +42,8 @@ func (c *Client) Join(mgid wire.GID, m Membership, now time.Time, done func(Grou
 func (c *Client) join(mgid wire.GID, state mad.JoinState, done joinDone) *step {
 	broadcast := mgid == wire.BroadcastMGID(c.pkey)
 	record, mask := mad.MCMemberRecord{}, joinMask
-	if state == mad.FullMember && !broadcast && c.link.MTU != 0 {
-		record, mask = c.link, createMask
+	if state == mad.FullMember && !broadcast && c.broadcast.MTU != 0 {
+		record, mask = c.broadcast, createMask
 		record.MLID, record.Lifetime, record.Scope = 0, 0, 0
 	}
 	record.MGID, record.PortGID, record.PKey, record.JoinState = mgid, c.port.GID, c.pkey, state
@@ -102,7 +102,7 @@ func (c *Client) joined(mgid wire.GID, answer mad.SA) (Group, error) {
 		return Group{}, err
 	}
 	if mgid == wire.BroadcastMGID(c.pkey) {
-		c.link = r
+		c.broadcast = r
 	}
 	return Group{QKey: r.QKey, Path: verbs.Path{
 		DGID:         mgid,
@@ -179,7 +179,7 @@ func (c *Client) Leave(mgid wire.GID, m Membership, now time.Time) {
 func (c *Client) leave(mgid wire.GID, states []mad.JoinState) *step {
 	for i, state := range states {
 		held := c.held[mgid]&state != 0
-		if c.forget(mgid, state); !held || c.port.KernelIPoIB {
+		if c.forget(mgid, state); !held || c.shared {
 			continue
 		}
 		record := mad.MCMemberRecord{MGID: mgid, PortGID: c.port.GID, JoinState: state}

@@ -118,7 +118,7 @@ func TestUnansweredJoinIsLeftToo(t *testing.T) {
 
 func TestNeverLeavesBesideTheKernel(t *testing.T) {
 	a := newAdministrator(t)
-	a.change(func(p *verbs.PortInfo) { p.KernelIPoIB = true })
+	a.SetShared(true)
 	a.Join(broadcast, Member, a.now, func(_ Group, _ error, now time.Time) { a.Leave(broadcast, Member, now) })
 	a.admit(a.take())
 	if a.wantIdle(); len(a.inbox) != 0 || len(a.held) != 0 {

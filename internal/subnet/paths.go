@@ -16,7 +16,7 @@ func (c *Client) Path(dgid wire.GID, now time.Time, done func(verbs.Path, error,
 	c.submit(lane{}, now, func() *step {
 		record := mad.PathRecord{
 			DGID: dgid, SGID: c.port.GID, PKey: c.pkey,
-			TrafficClass: c.link.TrafficClass, Reversible: true, Count: 1,
+			TrafficClass: c.broadcast.TrafficClass, Reversible: true, Count: 1,
 		}
 		request := mad.SA{Method: mad.Get, Mask: pathMask, Record: record}
 		return &step{request, func(answer mad.SA, err error, now time.Time) *step {

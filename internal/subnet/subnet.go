@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"ipoibd/internal/verbs"
+	"ipoibd/internal/when"
 	"ipoibd/internal/wire"
 )
 
@@ -31,18 +32,18 @@ type Group struct {
 type Subnet interface {
 	// SetPort comes before any request, and after every port event.
 	SetPort(info verbs.PortInfo, pkey wire.PKey)
+	// SetShared says whether another interface uses the port.
+	SetShared(shared bool)
 	// Join may be repeated; one Leave undoes all joins of the same kind.
 	Join(mgid wire.GID, m Membership, now time.Time, done func(Group, error, time.Time))
-	// Leave as Member ends a SendOnly membership too. It does nothing while the
-	// kernel's IPoIB shares the port, since the administrator keeps one
-	// membership for both and does not count.
+	// Leave as Member ends a SendOnly membership too. It tells the administrator
+	// nothing while the port is shared, since that keeps one membership for all of
+	// a port's interfaces, with no reference count.
 	Leave(mgid wire.GID, m Membership, now time.Time)
 	Path(dgid wire.GID, now time.Time, done func(verbs.Path, error, time.Time))
 
 	Handle(m verbs.MAD, now time.Time)
-	Tick(now time.Time)
-	// Deadline is when Tick is due, or the zero time.
-	Deadline() time.Time
+	when.Timed
 	// Busy reports whether requests are outstanding.
 	Busy() bool
 }

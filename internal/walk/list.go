@@ -2,6 +2,8 @@
 // changes, so that no turn of the loop has to visit a whole table.
 package walk
 
+import "iter"
+
 // Node is a place in a List. Embed it in its owner; the zero value is in no list.
 type Node[T any] struct {
 	prev, next *Node[T]
@@ -70,4 +72,13 @@ func (l *List[T]) PushBack(n *Node[T], owner T) {
 	}
 	l.last = n
 	l.len++
+}
+
+// First yields up to limit of the oldest owners. The list must not change meanwhile.
+func (l *List[T]) First(limit int) iter.Seq[T] {
+	return func(yield func(T) bool) {
+		for n := l.first; n != nil && limit > 0 && yield(n.owner); n = n.next {
+			limit--
+		}
+	}
 }

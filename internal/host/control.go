@@ -1,0 +1,179 @@
+package host
+
+import (
+	"errors"
+	"log/slog"
+	"time"
+
+	"ipoibd/internal/helper"
+	"ipoibd/internal/when"
+)
+
+// retryPause is the wait after a request that failed.
+const retryPause = time.Second
+
+// Control keeps the host's end of the interface as the loop wants it, and follows
+// what the operator does to it. Its requests may wait for a lock in the kernel,
+// so they run on the helper.
+type Control struct {
+	cfg ControlConfig
+
+	state   State // as last read, with the MTU as last set
+	carrier bool
+	wanted  struct {
+		mtu     int
+		carrier bool
+	}
+	// Readings are numbered, so that a caller can wait for one that began after it asked.
+	readsWanted, readsBegun, readsEnded uint64
+	justRead                            bool
+	edits                               []func(Configurer) error
+
+	requests int       // under way
+	retryAt  time.Time // set from a failure to the next try
+	err      error
+}
+
+// ControlConfig holds what a Control needs for life.
+type ControlConfig struct {
+	Stack  Configurer
+	Device Device
+	Helper helper.Helper
+	Log    *slog.Logger
+	// MTU is the one that the interface was prepared with.
+	MTU int
+	// OperatorMTU hears of an MTU that somebody else has set, as by `ip link`.
+	OperatorMTU func(mtu int, now time.Time)
+}
+
+// NewControl takes charge of an interface that is prepared and has no carrier.
+func NewControl(c ControlConfig) *Control {
+	control := &Control{cfg: c}
+	control.state.MTU, control.wanted.mtu = c.MTU, c.MTU
+	control.Refresh()
+	return control
+}
+
+// State is the interface's, as last read or set.
+func (c *Control) State() *State { return &c.state }
+
+// Running reports whether the interface is up and has been given its carrier.
+// Until then the host drops whatever it would send.
+func (c *Control) Running() bool { return c.state.Up && c.carrier }
+
+// Want says what the MTU and the carrier should be.
+func (c *Control) Want(mtu int, carrier bool) { c.wanted.mtu, c.wanted.carrier = mtu, carrier }
+
+// Edit has the helper make a change to the Stack. A failure is logged, and the
+// change is not tried again.
+func (c *Control) Edit(edit func(Configurer) error) { c.edits = append(c.edits, edit) }
+
+// Applied reports whether every wanted change has been made, or has just failed.
+func (c *Control) Applied() bool {
+	return !c.retryAt.IsZero() || c.state.MTU == c.wanted.mtu && c.carrier == c.wanted.carrier && len(c.edits) == 0
+}
+
+// Refresh asks for the State to be read again, and returns a ticket for Refreshed.
+func (c *Control) Refresh() (ticket uint64) {
+	c.readsWanted = c.readsBegun + 1
+	return c.readsWanted
+}
+
+// Refreshed reports whether the reading that a ticket stands for has been made,
+// or has just failed.
+func (c *Control) Refreshed(ticket uint64) bool { return c.readsEnded >= ticket || !c.retryAt.IsZero() }
+
+// Err is ErrGone once the interface is gone.
+func (c *Control) Err() error { return c.err }
+
+// Failed takes the outcome of a request to the host.
+func (c *Control) Failed(err error) {
+	if errors.Is(err, ErrGone) {
+		c.err = err
+	} else if err != nil {
+		c.cfg.Log.Warn("netlink request failed", "error", err)
+	}
+}
+
+// Deadline is when Tick is due.
+func (c *Control) Deadline() time.Time {
+	switch {
+	case c.requests > 0 || c.err != nil:
+		return time.Time{}
+	case !c.retryAt.IsZero():
+		return c.retryAt
+	}
+	return when.If(!c.Applied() || c.readsEnded < c.readsWanted)
+}
+
+// Tick starts the next request. A reading comes first, so that the operator's MTU
+// is seen before ours replaces it, but never twice in a row while changes wait.
+func (c *Control) Tick(now time.Time) {
+	if !when.Due(c.Deadline(), now) {
+		return
+	}
+	c.retryAt = time.Time{}
+	read := c.readsEnded < c.readsWanted && (!c.justRead || c.Applied())
+	switch c.justRead = read; {
+	case read:
+		c.read()
+	case c.state.MTU != c.wanted.mtu:
+		mtu := c.wanted.mtu
+		c.request(func() error { return c.cfg.Stack.SetMTU(mtu) }, func(time.Time) { c.state.MTU = mtu })
+		// If that keeps failing, the carrier must not wait behind it.
+		fallthrough
+	case c.carrier != c.wanted.carrier:
+		c.setCarrier()
+	case len(c.edits) > 0:
+		c.edit()
+	}
+}
+
+func (c *Control) read() {
+	var state State
+	c.readsBegun++
+	c.request(func() (err error) {
+		state, err = c.cfg.Stack.State()
+		return err
+	}, func(now time.Time) {
+		ours := c.state.MTU
+		if c.state, c.readsEnded = state, c.readsBegun; state.MTU != ours {
+			c.cfg.OperatorMTU(state.MTU, now)
+		}
+	})
+}
+
+func (c *Control) setCarrier() {
+	on := c.wanted.carrier
+	if on == c.carrier {
+		return
+	}
+	c.carrier = false // for Running, until the host has it
+	c.request(func() error { return c.cfg.Device.SetCarrier(on) }, func(time.Time) { c.carrier = on })
+}
+
+func (c *Control) edit() {
+	var err error
+	edit := c.edits[0]
+	c.request(func() error {
+		err = edit(c.cfg.Stack)
+		return nil
+	}, func(time.Time) {
+		c.edits = c.edits[1:]
+		c.Failed(err)
+	})
+}
+
+// request runs job on the helper, and then succeeded on the loop if it did.
+func (c *Control) request(job func() error, succeeded func(now time.Time)) {
+	var err error
+	c.requests++
+	c.cfg.Helper.Do(func() { err = job() }, func(now time.Time) {
+		if c.requests--; err == nil {
+			succeeded(now)
+			return
+		}
+		c.Failed(err)
+		c.retryAt = now.Add(retryPause)
+	})
+}

@@ -1,0 +1,152 @@
+package link
+
+import (
+	"fmt"
+	"slices"
+	"time"
+
+	"ipoibd/internal/verbs"
+	"ipoibd/internal/when"
+	"ipoibd/internal/wire"
+)
+
+const (
+	// portRecheck paces the reading of a port that cannot be used. Most of its
+	// steps toward active raise no event.
+	portRecheck = time.Second
+	// dialRecheck paces the looks for rdma_cm while connected mode lacks it.
+	// Loading its module raises no event either.
+	dialRecheck = 2 * time.Second
+)
+
+// portWatch reads the port, on the helper: that takes sysfs and firmware commands.
+type portWatch struct {
+	link *Link
+
+	info       verbs.PortInfo
+	pkey       wire.PKey // as the port holds it
+	waiting    string    // what the port lacks; empty when it can be used
+	kernelDial error     // why rdma_cm cannot connect for us, if it cannot
+	// moved says that the port's LID, GID, MTU or P_Key is no longer the one that
+	// our groups and paths were made with.
+	moved bool
+
+	readAt  time.Time // when the last reading was started
+	reading bool
+	// wanted asks for a new reading. With rejoin the fabric may have forgotten us.
+	wanted, rejoin bool
+}
+
+func (w *portWatch) usable() bool { return w.waiting == "" }
+
+// reread asks for a reading that starts after this call.
+func (w *portWatch) reread(rejoin bool) { w.wanted, w.rejoin = true, w.rejoin || rejoin }
+
+func (w *portWatch) Deadline() time.Time {
+	switch l := w.link; {
+	case w.reading:
+	case w.wanted:
+		return when.Past
+	case !w.usable():
+		return w.readAt.Add(portRecheck)
+	case w.kernelDial != nil && !l.ownsQP1 && l.peers.NeedsKernelDial():
+		return w.readAt.Add(dialRecheck)
+	}
+	return time.Time{}
+}
+
+func (w *portWatch) Tick(now time.Time) {
+	if !when.Due(w.Deadline(), now) {
+		return
+	}
+	l, rejoin := w.link, w.rejoin
+	w.readAt, w.reading, w.wanted, w.rejoin = now, true, false, false
+	var (
+		info         verbs.PortInfo
+		err, dialErr error
+	)
+	l.cfg.Helper.Do(func() {
+		info, err = l.cfg.Port.Info()
+		dialErr = explainDial(l.endpoint.CanDial())
+	}, func(now time.Time) {
+		if w.reading = false; err != nil {
+			l.fail(err)
+		} else {
+			w.kernelDial = dialErr
+			l.portRead(info, rejoin, now)
+		}
+		l.subnet.release(now)
+	})
+}
+
+func explainDial(err error) error {
+	if err != nil {
+		return fmt.Errorf("connecting to another stack needs rdma_cm or cm.qp1=1: %w", err)
+	}
+	return nil
+}
+
+// portRead starts, refreshes or stops the link to suit a new reading.
+func (l *Link) portRead(info verbs.PortInfo, rejoin bool, now time.Time) {
+	w := &l.port
+	before, pkeyBefore := w.info, w.pkey
+	l.adoptPort(info)
+	l.applyPolicy()
+	if l.state != noPort && (info.LID != before.LID || info.GID != before.GID || info.MTU != before.MTU || w.pkey != pkeyBefore) {
+		w.moved = true
+	}
+	rejoin = rejoin || info.KernelIPoIB != before.KernelIPoIB
+	if rejoin && w.usable() && !w.moved && !l.closing && l.state != noPort && l.state != resetting {
+		l.join(now)
+	}
+	l.advance(now)
+}
+
+// adoptPort passes the port's facts on to the parts.
+func (l *Link) adoptPort(info verbs.PortInfo) {
+	w := &l.port
+	pkey, member := choosePKey(info.PKeys, l.cfg.PKey)
+	w.info, w.pkey, w.waiting = info, pkey, portWait(&info, pkey, member)
+	l.subnet.SetPort(info, pkey)
+	l.subnet.SetShared(l.subnet.shared())
+	l.connections.SetPort(info, pkey)
+}
+
+// choosePKey finds a partition in a port's table, with full membership if it has that.
+func choosePKey(table []wire.PKey, wanted wire.PKey) (pkey wire.PKey, member bool) {
+	if wanted == 0 {
+		wanted = wire.DefaultPKey
+		if len(table) > 0 && table[0].IsValid() {
+			wanted = table[0]
+		}
+	}
+	full := wanted.Full()
+	if table == nil || slices.Contains(table, full) {
+		return full, true
+	}
+	if n := slices.IndexFunc(table, func(p wire.PKey) bool { return p.Full() == full }); n >= 0 {
+		return table[n], true
+	}
+	return full, false
+}
+
+// portWait says what a port lacks, and the remedy.
+func portWait(p *verbs.PortInfo, pkey wire.PKey, member bool) string {
+	name := fmt.Sprintf("%s:%d", p.Device, p.Number)
+	active := p.State == verbs.PortActive || p.State == verbs.PortActiveDefer
+	switch {
+	case p.Embedded && !active:
+		return fmt.Sprintf("the underlay %s: it must be up, with a carrier and the address %s", p.Device, p.GID.Addr())
+	case p.Phys == verbs.PhysDisabled && !active && p.LinkLayer == verbs.InfiniBand:
+		return fmt.Sprintf("the cable: port %s is disabled; enable it with ibportstate", name)
+	case p.State == verbs.PortDown:
+		return fmt.Sprintf("the cable: port %s has no physical link", name)
+	case !active:
+		return fmt.Sprintf("a subnet manager: port %s has a link but is not active; start one, such as opensm", name)
+	case p.GID == wire.GID{}:
+		return fmt.Sprintf("a RoCE v2 GID: give the Ethernet device of %s an IP address", name)
+	case !member:
+		return fmt.Sprintf("P_Key %v: port %s is not in that partition; add it at the subnet manager", pkey, name)
+	}
+	return ""
+}

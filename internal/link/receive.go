@@ -1,0 +1,82 @@
+package link
+
+import (
+	"time"
+
+	"ipoibd/cm"
+	"ipoibd/internal/mad"
+	"ipoibd/internal/stats"
+	"ipoibd/internal/verbs"
+	"ipoibd/internal/wire"
+)
+
+// Receive starts a turn: it takes one batch from the adapter, and reports whether
+// that held packets. Bit i of ready says that Files()[i] may be readable.
+func (l *Link) Receive(ready uint, now time.Time) bool {
+	l.watchSends()
+	batch := l.endpoint.Poll(ready, now)
+	for n := range batch.Packets {
+		l.deliver(&batch.Packets[n], now)
+	}
+	l.host.Flush()
+	for _, m := range batch.MADs {
+		l.observeMAD(false, m.Data, m.Source.GID, m.Source.LID)
+		if mad.Class(m.Data) == mad.ClassCM {
+			l.deliverCM(m.Data, m.Source, cm.QP1, now)
+		} else {
+			l.subnet.Handle(m, now)
+		}
+	}
+	for _, event := range batch.Events {
+		l.handleEvent(event, now)
+	}
+	if len(batch.MADs) > 0 {
+		l.advance(now) // the broadcast group may be gone, and then nothing may be sent
+	}
+	l.resume(now)
+	return len(batch.Packets) > 0
+}
+
+func (l *Link) deliver(p *verbs.Packet, now time.Time) {
+	if l.observingData {
+		l.observeReceived(p)
+	}
+	kind, payload, ok := wire.ParseHeader(p.Data)
+	switch {
+	case !l.Up():
+		l.cfg.Stats.Drop(stats.DropLinkDown)
+		return
+	case !ok:
+	case kind == wire.TypeIPv4, kind == wire.TypeIPv6, kind == wire.TypeARP:
+		ok = l.host.Deliver(kind, payload, p, now)
+	case kind == wire.TypeNote:
+		ok = l.deliverNote(p, payload, now)
+	default:
+		l.cfg.Stats.Drop(stats.DropUnknownType)
+	}
+	if !ok {
+		l.cfg.Stats.Drop(stats.DropMalformed)
+	}
+}
+
+// deliverCM ignores requests while the link is down or closing. A refusal would
+// make the peer settle on UD, and lower its path MTU.
+func (l *Link) deliverCM(data []byte, from verbs.Source, via cm.Channel, now time.Time) {
+	if l.state == up {
+		l.connections.HandleMAD(data, from, via, now)
+	} else {
+		l.cfg.Stats.Drop(stats.DropLinkDown)
+	}
+}
+
+func (l *Link) handleEvent(event verbs.Event, now time.Time) {
+	switch event.Kind {
+	case verbs.EventPortChanged, verbs.EventReregister:
+		l.cfg.Log.Debug("port event", "reregister", event.Kind == verbs.EventReregister)
+		l.port.reread(true)
+	case verbs.EventFatal:
+		l.fail(event.Err)
+	default:
+		l.connections.HandleEvent(event, now)
+	}
+}

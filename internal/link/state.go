@@ -1,0 +1,229 @@
+package link
+
+import (
+	"fmt"
+	"time"
+
+	"ipoibd/internal/when"
+	"ipoibd/internal/wire"
+)
+
+// state is where a link is in its life:
+//
+//	noPort -> joining <-> standby -> up -> draining -> leaving -> closed
+//	   ^         ^                    |
+//	   |         +----- clearing <----+  the host or the broadcast group went
+//	   +-------------- resetting <-----  from any of these: the port went or changed
+//
+// Shutdown leads from up to draining, and from the others straight to leaving.
+type state uint8
+
+const (
+	noPort    state = iota // the port is not active, or lacks the partition
+	joining                // the broadcast group is not joined
+	standby                // it is, but the host has the interface down
+	up                     // the link carries traffic
+	clearing               // peers and the host's groups are being removed
+	resetting              // peers and all groups are being forgotten
+	draining               // connections deliver what they hold, and are closed
+	leaving                // the subnet administrator is told that we go
+	closed
+)
+
+// Closing waits for the fabric twice, each time briefly.
+const (
+	drainTime = 300 * time.Millisecond
+	leaveTime = 500 * time.Millisecond
+)
+
+// machine is the state, and what the link is asked to do.
+type machine struct {
+	state    state
+	deadline time.Time // of draining and leaving
+	enabled  bool      // the host has the interface up
+	closing  bool
+	flushed  bool // the adapter has been flushed since the state was entered
+}
+
+// conditions is all that a change of state depends on.
+type conditions struct {
+	portUsable       bool // and has the LID, GID, MTU and P_Key that we joined with
+	joined           bool // to the broadcast group
+	enabled, closing bool
+	// finished says that the state's own work is done, or its time is up.
+	finished bool
+}
+
+// next is the transition function.
+func (s state) next(c conditions) state {
+	switch {
+	case s == closed, s == leaving && c.finished:
+		return closed
+	case s == leaving, s == draining && (c.finished || !c.portUsable || !c.joined):
+		return leaving
+	case s == draining, s == up && c.closing:
+		return draining
+	case c.closing:
+		return leaving
+	case s == resetting && !c.finished:
+		return resetting
+	case s == resetting, s == noPort && !c.portUsable:
+		return noPort
+	case s == noPort:
+		return joining
+	case !c.portUsable:
+		return resetting
+	case s == up && (!c.joined || !c.enabled), s == clearing && !c.finished:
+		return clearing
+	case !c.joined:
+		return joining
+	case !c.enabled:
+		return standby
+	}
+	return up
+}
+
+func (s state) carriesTraffic() bool { return s == up || s == draining }
+
+func (l *Link) conditions(now time.Time) conditions {
+	return conditions{
+		portUsable: l.port.usable() && !l.port.moved, joined: l.datagrams.Ready(),
+		enabled: l.enabled, closing: l.closing, finished: l.workDone() || when.Due(l.deadline, now),
+	}
+}
+
+func (l *Link) workDone() bool {
+	switch l.state {
+	case clearing, resetting:
+		return !l.peers.Clearing() && !l.datagrams.Dropping()
+	case draining:
+		return l.peers.Settled() && !l.peers.Busy()
+	case leaving:
+		return l.flushed && !l.peers.Clearing() && !l.datagrams.Dropping() && !l.subnet.Busy()
+	default:
+		return false
+	}
+}
+
+// advance makes every transition that is due. Every event ends in it.
+func (l *Link) advance(now time.Time) {
+	for {
+		l.updateSelf(now)
+		next := l.state.next(l.conditions(now))
+		if next == l.state {
+			return
+		}
+		l.enter(next, now)
+	}
+}
+
+func (l *Link) enter(s state, now time.Time) {
+	before := l.state
+	l.state, l.deadline, l.flushed = s, time.Time{}, false
+	if before.carriesTraffic() && !s.carriesTraffic() {
+		l.stopTraffic(now)
+	}
+	switch s {
+	case noPort:
+		l.port.moved = false
+	case joining:
+		if before == noPort {
+			l.join(now)
+		}
+	case up:
+		l.startTraffic(now)
+	case clearing:
+		l.datagrams.StopListening()
+	case resetting:
+		l.datagrams.Stop(false, now)
+	case draining:
+		l.deadline = now.Add(drainTime)
+		l.applyPolicy()
+	case leaving:
+		l.deadline = now.Add(leaveTime)
+		l.withdrawRecords(now)
+		l.datagrams.Stop(l.port.usable(), now)
+	case standby, closed:
+	}
+	if l.ats != nil {
+		l.ats.SetOnline(l.datagrams.Ready())
+	}
+}
+
+// join asks the fabric for all that we hold, at the start or because it may have
+// forgotten us.
+func (l *Link) join(now time.Time) {
+	l.datagrams.Join(l.port.pkey, l.subnet.shared(), now)
+	l.peers.RefreshPaths()
+	if l.ats != nil {
+		l.ats.Republish()
+	}
+}
+
+func (l *Link) startTraffic(now time.Time) {
+	l.cfg.Log.Info("link is up", "address", l.self.Address, "mtu", l.policy.InterfaceMTU, "mode", l.policy.Mode)
+	l.connections.ResendDisconnects(now)
+	l.datagrams.Listen()
+	l.host.LinkUp(now)
+	l.hello.send(now)
+}
+
+func (l *Link) stopTraffic(now time.Time) {
+	if !l.closing {
+		l.cfg.Log.Warn("link is down", "waiting", l.Waiting())
+	}
+	l.hello.dueAt = time.Time{}
+	l.host.LinkDown(now)
+	l.peers.Clear()
+	l.connections.DropAccepted(now)
+}
+
+// stateTimer has the state follow whatever the parts before it have done.
+type stateTimer struct{ link *Link }
+
+func (t stateTimer) Tick(now time.Time) { t.link.advance(now) }
+
+func (t stateTimer) Deadline() time.Time {
+	return when.Earliest(t.link.deadline, when.If(t.link.workDone()))
+}
+
+// SetEnabled says whether the host has the interface up.
+func (l *Link) SetEnabled(enabled bool, now time.Time) {
+	if enabled != l.enabled {
+		l.enabled = enabled
+		l.advance(now)
+	}
+}
+
+// Shutdown lets pending packets leave and tells the peers and the fabric, until Closed.
+func (l *Link) Shutdown(now time.Time) {
+	l.closing = true
+	l.advance(now)
+}
+
+// Closed reports whether Shutdown has ended.
+func (l *Link) Closed() bool { return l.state == closed }
+
+// Up reports whether the link carries traffic.
+func (l *Link) Up() bool { return l.state.carriesTraffic() }
+
+// Carrier reports whether it would, if the host had the interface up.
+func (l *Link) Carrier() bool { return l.datagrams.Ready() }
+
+// Joining reports whether a group that the host listens to has had no answer yet.
+func (l *Link) Joining() bool { return l.datagrams.Joining() }
+
+// Waiting says what keeps the link from carrying traffic, if anything.
+func (l *Link) Waiting() string {
+	switch {
+	case l.Up():
+		return ""
+	case !l.port.usable():
+		return l.port.waiting
+	case l.Carrier() && !l.port.moved:
+		return fmt.Sprintf("the device to be set up: run `ip link set %s up`", l.cfg.Name)
+	case l.datagrams.Err() != nil:
+		return fmt.Sprintf("the broadcast group %v: %v", wire.BroadcastMGID(l.port.pkey), l.datagrams.Err())
+	}
+	return fmt.Sprintf("the broadcast group %v: the subnet manager has not answered yet", wire.BroadcastMGID(l.port.pkey))
+}

@@ -1,0 +1,145 @@
+package ipoib
+
+import (
+	"net/netip"
+	"slices"
+	"time"
+
+	"ipoibd/internal/neigh"
+	"ipoibd/internal/stats"
+	"ipoibd/internal/verbs"
+	"ipoibd/internal/walk"
+	"ipoibd/internal/wire"
+	"ipoibd/ud"
+)
+
+// The loop only copies rows, a page in each turn. Sorting and formatting them is
+// left to the caller's goroutine, where it holds up no traffic.
+
+// Status describes the interface. Its lists are read while traffic flows, so an
+// entry that comes or goes meanwhile may be missing.
+func (i *Interface) Status() (Status, error) {
+	var s Status
+	addresses := newTableCopy(&i.sizes.addresses, func(e *engine) walk.Pages[neigh.AddressInfo] { return e.side.Addresses() })
+	groups := newTableCopy(&i.sizes.groups, func(e *engine) walk.Pages[ud.Group] { return e.link.Groups() })
+	peers := copyPeers(&i.sizes.peers)
+	err := i.do(hostRead(), addresses.step, groups.step, peers.step, once(func(e *engine, _ time.Time) { s = e.summary() }))
+	if err != nil {
+		return Status{}, err
+	}
+	s.Addresses, s.Groups, s.Peers = addressStatuses(addresses.rows()), groupStatuses(groups.rows()), peerStatuses(peers.rows())
+	return s, nil
+}
+
+// Summary is Status without its lists of addresses, groups and peers. Its cost
+// does not grow with them.
+func (i *Interface) Summary() (s Status, err error) {
+	err = i.do(hostRead(), once(func(e *engine, _ time.Time) { s = e.summary() }))
+	return s, err
+}
+
+func (e *engine) summary() Status {
+	state, address := e.control.State(), e.link.Address()
+	// The host counts this one, as only it sees the packets.
+	e.stats.Drops[stats.DropTUNQueueFull] = state.QueueDrops
+	return Status{
+		Name: e.name, Up: e.link.Up(), Waiting: e.waiting(), Mode: e.settings.Mode,
+		MTU: state.MTU, DatagramMTU: e.link.DatagramMTU(), MaxMTU: e.maxMTU(),
+		LinkAddress: address.String(), QPN: uint32(address.QPN), PKey: uint16(e.link.PKey()),
+		Port: portStatus(e.link.Port()), AcceptsFrom: e.link.AcceptsFrom(),
+		Neighbours: e.side.NeighbourCount(), QueuePairs: e.link.QueuePairs(),
+		Counters: byName(stats.CountLabels[:], e.stats.Counts[:]),
+		Drops:    byName(stats.DropLabels[:], e.stats.Drops[:]),
+	}
+}
+
+// waiting says what keeps the link from carrying traffic, if anything.
+func (e *engine) waiting() string {
+	if !e.link.Up() && e.link.Carrier() && e.control.State().Up {
+		return "the host to take the carrier"
+	}
+	return e.link.Waiting()
+}
+
+func byName(labels []stats.Label, values []uint64) map[string]uint64 {
+	named := make(map[string]uint64, len(labels))
+	for n, label := range labels {
+		named[label.Name] = values[n]
+	}
+	return named
+}
+
+func portStatus(p verbs.PortInfo) PortStatus {
+	s := PortStatus{
+		Adapter: "verbs", Device: p.Device, Number: p.Number, LinkLayer: "Ethernet",
+		GID: p.GID.String(), GUID: p.PortGUID.String(), LID: uint16(p.LID),
+	}
+	if p.Embedded {
+		s.Adapter = "embedded"
+	}
+	if p.LinkLayer == verbs.InfiniBand {
+		s.LinkLayer = "InfiniBand"
+	}
+	return s
+}
+
+// addressStatuses keeps to the order of `ip address`: IPv4 first, link-local last.
+func addressStatuses(addresses []neigh.AddressInfo) []AddressStatus {
+	rank := func(a neigh.AddressInfo) int {
+		if ip := a.Prefix.Addr(); ip.Is4() {
+			return 0
+		} else if !ip.IsLinkLocalUnicast() {
+			return 1
+		}
+		return 2
+	}
+	slices.SortStableFunc(addresses, func(a, b neigh.AddressInfo) int { return rank(a) - rank(b) })
+	statuses := make([]AddressStatus, len(addresses))
+	for n, a := range addresses {
+		if statuses[n].Address = a.Prefix; a.Contested {
+			statuses[n].DuplicateOf = a.Rival.String()
+		}
+	}
+	return statuses
+}
+
+func groupStatuses(groups []ud.Group) []GroupStatus {
+	slices.SortFunc(groups, func(a, b ud.Group) int { return slices.Compare(a.MGID[:], b.MGID[:]) })
+	statuses := make([]GroupStatus, len(groups))
+	for n, g := range groups {
+		s := GroupStatus{MGID: g.MGID.String(), MLID: uint16(g.Path.DLID), State: "joining"}
+		switch {
+		case g.Joined && g.Member:
+			s.State = "joined"
+		case g.Joined:
+			s.State = "send-only"
+		case g.Err != nil:
+			s.State, s.Reason = "failed", g.Err.Error()
+		}
+		statuses[n] = s
+	}
+	return statuses
+}
+
+// peerStatuses has one entry for each station, in the order of their lowest addresses.
+func peerStatuses(rows []peerRow) []PeerStatus {
+	slices.SortFunc(rows, func(a, b peerRow) int { return a.ip.Compare(b.ip) })
+	statuses := []PeerStatus{}
+	index := map[wire.ID]int{}
+	for _, row := range rows {
+		if n, listed := index[row.Station.ID]; listed {
+			statuses[n].Addresses = append(statuses[n].Addresses, row.ip)
+			continue
+		}
+		status := PeerStatus{
+			LinkAddress: row.Station.String(), Addresses: []netip.Addr{row.ip}, Transport: "UD", MTU: row.MTU,
+			Reason: row.Reason(), Ipoibd: row.Station.IsIpoibd(), QueuedBytes: row.QueuedBytes,
+		}
+		if row.OnRC {
+			status.Transport = "RC"
+		}
+		index[row.Station.ID] = len(statuses)
+		statuses = append(statuses, status)
+	}
+	return statuses
+}

@@ -1,0 +1,94 @@
+package ipoib
+
+import (
+	"fmt"
+	"time"
+
+	"ipoibd/internal/host"
+	"ipoibd/internal/when"
+)
+
+// One turn reads no more than this from the device, so that the other direction
+// gets its turn and the adapter sends what is still in the cache.
+const (
+	batchPackets = 64
+	batchBytes   = 256 << 10
+)
+
+// turn does a bounded amount of the work that is due.
+func (e *engine) turn(ready readiness, now time.Time) {
+	e.now = now
+	if ready.woken {
+		e.helper.Finish(now)
+		e.reconcile(now)
+	}
+	e.followHost(ready.stack, now)
+	delivered := e.link.Receive(ready.adapter, now)
+	if delivered {
+		e.lastPacket = now
+	}
+	// The host often answers a packet inside our write, so the answer is there already.
+	if !e.closing && (ready.device || delivered || e.mode.phase == emptyingDevice) {
+		e.transmit(now)
+	}
+	e.timed.Tick(now)
+	e.reconcile(now)
+	e.tasks.run(e, now)
+	e.link.Flush(now)
+}
+
+// nextTurn says what the next turn waits for besides the adapter and the stack.
+func (e *engine) nextTurn() (watchDevice bool, deadline time.Time) {
+	paused := e.link.PausedUntil(e.now)
+	deadline = when.Earliest(e.timed.Deadline(), e.stack.Deadline())
+	deadline = when.Earliest(deadline, when.Earliest(paused, e.tasks.deadline()))
+	return paused.IsZero() && !e.closing, deadline
+}
+
+func (e *engine) followHost(readable bool, now time.Time) {
+	events := e.stack.Poll(readable, now)
+	for n := range events {
+		switch event := &events[n]; event.Kind {
+		case host.StateChanged:
+			e.control.Refresh()
+			e.side.Handle(event, now)
+		case host.Failed:
+			e.control.Failed(event.Err)
+		default:
+			e.side.Handle(event, now)
+		}
+	}
+}
+
+// transmit takes one batch from the device, straight into the adapter's memory.
+func (e *engine) transmit(now time.Time) {
+	for packets, bytes := 0, 0; packets < batchPackets && bytes < batchBytes && e.link.PausedUntil(now).IsZero(); packets++ {
+		p, err := e.device.Read(e.link.Buffer())
+		if err != nil {
+			e.die(fmt.Errorf("%s: %w", e.name, err), now)
+			return
+		}
+		if p.Data == nil {
+			e.mode.deviceIsEmpty(now)
+			return
+		}
+		bytes += len(p.Data)
+		e.lastPacket = now
+		e.side.Transmit(p, now)
+	}
+}
+
+// reconcile tells the link and the host what has become of the other. It is cheap
+// when nothing has.
+func (e *engine) reconcile(now time.Time) {
+	if err := e.control.Err(); err != nil && !e.closing {
+		e.die(fmt.Errorf("%s: %w", e.name, err), now)
+	} else if err := e.link.Err(); err != nil {
+		e.die(err, now)
+	}
+	if e.told.Connected != e.mode.connected || e.told.InterfaceMTU != e.control.State().MTU {
+		e.applySettings(now)
+	}
+	e.link.SetEnabled(e.control.Running(), now)
+	e.control.Want(e.wantedMTU(), e.link.Carrier())
+}

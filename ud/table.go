@@ -1,0 +1,123 @@
+package ud
+
+import (
+	"time"
+
+	"ipoibd/internal/stats"
+	"ipoibd/internal/verbs"
+	"ipoibd/internal/walk"
+	"ipoibd/internal/wire"
+)
+
+// Use says whose need a group serves. Any user can fill the table with the host's
+// groups, and that must not stop IPv6 unicast, which needs multicast to find a
+// neighbour and to be found.
+type Use uint8
+
+const (
+	// ForHost is a group that the host listens or sends to.
+	ForHost Use = iota
+	// ForAddress is the solicited-node group of one of our addresses. It counts
+	// toward MaxGroups, but may exceed that by addressReserve.
+	ForAddress
+	// forControl is a group that we only send ARP or neighbour discovery to.
+	// These are counted apart, and may number MaxGroups or minControlGroups.
+	forControl
+
+	addressReserve   = 256
+	minControlGroups = 64
+)
+
+// groupTable holds the groups that are joined or sent to.
+type groupTable struct {
+	byMGID  map[wire.GID]*group
+	all     walk.List[*group]
+	control int // how many are forControl
+	// The send-only groups that may make way, least recently used first. One with
+	// a request under way may not, which bounds the requests.
+	spareHost, spareControl walk.List[*group]
+}
+
+func (gt *groupTable) spare(use Use) *walk.List[*group] {
+	if use == forControl {
+		return &gt.spareControl
+	}
+	return &gt.spareHost
+}
+
+func (tr *Transport) isFull(use Use) bool {
+	limit, used := tr.policy.MaxGroups, len(tr.groups.byMGID)-tr.groups.control
+	switch use {
+	case ForAddress:
+		limit += addressReserve
+	case forControl:
+		limit, used = max(limit, minControlGroups), tr.groups.control
+	case ForHost:
+	}
+	return used >= limit
+}
+
+// hasRoom reports whether findGroup can make one more group.
+func (tr *Transport) hasRoom(use Use) bool { return !tr.isFull(use) || tr.groups.spare(use).Len() > 0 }
+
+// findGroup returns nil if the group is new and none can make way for it.
+func (tr *Transport) findGroup(mgid wire.GID, use Use, now time.Time) *group {
+	if g := tr.groups.byMGID[mgid]; g != nil {
+		return g
+	}
+	if !tr.hasRoom(use) {
+		return nil
+	}
+	if tr.isFull(use) {
+		tr.groups.spare(use).Front().remove(true, stats.DropGroupLimit, now)
+	}
+	return tr.newGroup(mgid, use)
+}
+
+func (tr *Transport) newGroup(mgid wire.GID, use Use) *group {
+	g := &group{transport: tr, mgid: mgid, queue: tr.cfg.Outbox.NewQueue(&groupQueueBytes, stats.DropGroupQueueFull)}
+	tr.groups.byMGID[mgid] = g
+	tr.groups.all.PushBack(&g.listed, g)
+	g.setUse(use)
+	return g
+}
+
+func (g *group) setUse(use Use) {
+	if g.use == forControl {
+		g.transport.groups.control--
+	}
+	if g.use = use; use == forControl {
+		g.transport.groups.control++
+	}
+}
+
+// touch moves a send-only group to the back of those that may make way.
+func (g *group) touch() {
+	if !g.member && !g.asking {
+		g.transport.groups.spare(g.use).PushBack(&g.spare, g)
+	}
+}
+
+func (g *group) unlist() {
+	g.setUse(ForHost)
+	delete(g.transport.groups.byMGID, g.mgid)
+	g.listed.Remove()
+	g.spare.Remove()
+}
+
+// Group is a snapshot of one multicast group.
+type Group struct {
+	MGID   wire.GID
+	Path   verbs.Path
+	Member bool // rather than send-only
+	Joined bool
+	Err    error
+}
+
+// Groups starts to describe every group.
+func (tr *Transport) Groups() walk.Pages[Group] {
+	return walk.Copy(&tr.groups.all, func(g *group) (Group, bool) {
+		joined := g.address != nil && g.attached == g.member
+		return Group{MGID: g.mgid, Path: g.path, Member: g.member, Joined: joined, Err: g.err}, true
+	})
+}
