@@ -64,10 +64,7 @@ func register(rank int, build func() *cli.Command) {
 
 // withRemedy adds the flag that remedies a library's error, which names none.
 func withRemedy(err error) error {
-	switch {
-	case errors.Is(err, api.ErrNoSA):
-		return fmt.Errorf("%w: resolve without --sa", err)
-	case errors.Is(err, api.ErrNotEmbedded):
+	if errors.Is(err, api.ErrNotEmbedded) {
 		return fmt.Errorf("%w, or choose it with --underlay", err)
 	}
 	return err

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"errors"
 	"fmt"
 	"io"
 	"net/netip"
@@ -8,6 +9,7 @@ import (
 
 	"github.com/urfave/cli/v2"
 
+	"ipoibd/internal/api"
 	"ipoibd/internal/control"
 	"ipoibd/internal/tunable"
 	"ipoibd/ipoib"
@@ -56,6 +58,9 @@ func resolve(c *cli.Context) error {
 		return err
 	}
 	r, err := control.Resolve.Do(c.Context, client, control.ResolveArgs{IP: ip.WithZone("").Unmap(), AskSA: c.Bool("sa")})
+	if errors.Is(err, api.ErrNoSA) {
+		return fmt.Errorf("%w: resolve without --sa", err)
+	}
 	if err != nil {
 		return err
 	}

@@ -2,6 +2,7 @@ package control
 
 import (
 	"cmp"
+	"errors"
 	"math"
 	"os"
 
@@ -47,7 +48,7 @@ func accept(listener *os.File) (*os.File, error) {
 	var conn int
 	closed := raw.Read(func(fd uintptr) bool {
 		conn, _, err = unix.Accept4(int(fd), socketFlags)
-		return err != unix.EAGAIN
+		return !errors.Is(err, unix.EAGAIN)
 	})
 	switch {
 	case closed != nil:
