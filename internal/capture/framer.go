@@ -8,10 +8,11 @@
 package capture
 
 import (
+	"cmp"
 	"encoding/binary"
-	"hash/crc32"
 	"time"
 
+	"ipoibd/internal/verbs/soft/roce"
 	"ipoibd/internal/wire"
 )
 
@@ -38,16 +39,9 @@ type End struct {
 }
 
 const (
-	opSendFirst  = 0x00
-	opSendMiddle = 0x01
-	opSendLast   = 0x02
-	opSendOnly   = 0x04
-	opUDSendOnly = 0x64
-
 	// maxPayload keeps every frame within the 65535 bytes that readers expect.
 	maxPayload = 65456
 
-	icrcLen  = 4
 	hopLimit = 64
 	// unknownQPN stands in for 0, which would be decoded as subnet management.
 	unknownQPN wire.QPN = 0xfffffe
@@ -82,73 +76,27 @@ func (f *Framer) Frames(m Message, emit func(frame []byte)) {
 	}
 }
 
-func opcode(connected, first, last bool) byte {
-	switch {
-	case !connected:
-		return opUDSendOnly
-	case first && last:
-		return opSendOnly
-	case first:
-		return opSendFirst
-	case last:
-		return opSendLast
+func opcode(connected, first, last bool) roce.Opcode {
+	if !connected {
+		return roce.Datagram
 	}
-	return opSendMiddle
+	return roce.SendOpcode(first, last)
 }
 
-// transport returns a packet from its BTH to its padding.
-func (f *Framer) transport(m Message, opcode byte, payload []byte) []byte {
-	pad := -len(payload) & 3
-	b := append(make([]byte, 0, 20+len(payload)+pad), opcode, byte(pad)<<4)
-	b = be.AppendUint16(b, uint16(m.PKey))
-	b = be.AppendUint32(b, knownQPN(m.To.QPN))
-	b = be.AppendUint32(b, f.psn)
-	f.psn = (f.psn + 1) & 0xffffff
-	if !m.Connected {
-		b = be.AppendUint32(be.AppendUint32(b, m.QKey), knownQPN(m.From.QPN))
+// transport returns a packet from its BTH on, with room for the ICRC at its end.
+func (f *Framer) transport(m Message, opcode roce.Opcode, payload []byte) []byte {
+	h := roce.Header{
+		Opcode: opcode, PKey: m.PKey, QPN: cmp.Or(m.To.QPN, unknownQPN), PSN: f.psn,
+		QKey: m.QKey, SourceQPN: cmp.Or(m.From.QPN, unknownQPN),
 	}
-	return append(append(b, payload...), make([]byte, pad)...)
-}
-
-func knownQPN(qpn wire.QPN) uint32 {
-	if qpn == 0 {
-		qpn = unknownQPN
-	}
-	return uint32(qpn)
-}
-
-// icrc is the invariant CRC of a packet. In headers, which precede the BTH, the
-// fields that may change on the way must have been set to ones.
-func icrc(headers, packet []byte) uint32 {
-	crc := crc32.ChecksumIEEE(headers)
-	for _, part := range [][]byte{packet[:4], {0xff}, packet[5:]} {
-		crc = crc32.Update(crc, crc32.IEEETable, part)
-	}
-	return crc
-}
-
-// ones returns b with the bytes at the given offsets set to all ones.
-func ones(b []byte, offsets ...int) []byte {
-	for _, i := range offsets {
-		b[i] = 0xff
-	}
-	return b
+	f.psn++
+	packet := make([]byte, h.Len(len(payload)))
+	h.Put(packet, nil, payload)
+	return packet
 }
 
 // appendGlobal appends a GRH or an IPv6 header, which are laid out alike.
 func appendGlobal(b []byte, from, to wire.GID, next byte, length int) []byte {
 	b = be.AppendUint16(append(b, 0x60, 0, 0, 0), uint16(length))
 	return append(append(append(b, next, hopLimit), from[:]...), to[:]...)
-}
-
-// invariantGlobal is what the ICRC covers up to the end of such a header.
-func invariantGlobal(header []byte) []byte {
-	b := afterMaskedLRH(header)
-	ones(b[lrhLen:], 1, 2, 3, 7)[0] |= 0x0f
-	return b
-}
-
-// afterMaskedLRH copies a network header behind the ones that stand for the LRH.
-func afterMaskedLRH(header []byte) []byte {
-	return append(be.AppendUint64(nil, 1<<64-1), header...)
 }

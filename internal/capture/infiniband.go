@@ -1,6 +1,11 @@
 package capture
 
-import "time"
+import (
+	"hash/crc32"
+	"time"
+
+	"ipoibd/internal/verbs/soft/roce"
+)
 
 const (
 	erfLen        = 16
@@ -9,6 +14,7 @@ const (
 
 	lrhLen  = 8
 	grhLen  = 40
+	icrcLen = 4
 	vcrcLen = 2
 
 	lrhMaxWords = 0x7ff
@@ -20,7 +26,7 @@ const (
 // erfRecord wraps a transport packet as an InfiniBand link would, with a GRH
 // for a group only.
 func erfRecord(m Message, packet []byte) []byte {
-	length, next := lrhLen+len(packet)+icrcLen, byte(lrhNextBTH)
+	length, next := lrhLen+len(packet), byte(lrhNextBTH)
 	global := m.To.GID.IsMulticast()
 	if global {
 		length, next = length+grhLen, lrhNextGRH
@@ -36,11 +42,25 @@ func erfRecord(m Message, packet []byte) []byte {
 	b = be.AppendUint16(be.AppendUint16(b, uint16(min(length/4, lrhMaxWords))), uint16(m.From.LID))
 	invariant := invariantLocal(b[erfLen:])
 	if global {
-		b = appendGlobal(b, m.From.GID, m.To.GID, grhNextBTH, len(packet)+icrcLen)
+		b = appendGlobal(b, m.From.GID, m.To.GID, grhNextBTH, len(packet))
 		invariant = invariantGlobal(b[erfLen+lrhLen:])
 	}
+	packet = packet[:len(packet)-icrcLen]
 	b = le.AppendUint32(append(b, packet...), icrc(invariant, packet))
 	return le.AppendUint16(b, vcrc(b[erfLen:]))
+}
+
+// icrc is the invariant CRC of an InfiniBand packet. The headers are those before
+// the BTH, as invariantLocal or invariantGlobal returns them.
+func icrc(headers, packet []byte) uint32 { return roce.ExtendICRC(crc32.ChecksumIEEE(headers), packet) }
+
+// invariantGlobal is what the ICRC covers of an LRH and a GRH. The whole LRH
+// counts as ones, as do the traffic class, flow label and hop limit.
+func invariantGlobal(grh []byte) []byte {
+	b := append(be.AppendUint64(nil, 1<<64-1), grh...)
+	be.PutUint32(b[lrhLen:], be.Uint32(grh)|0x0fffffff)
+	b[lrhLen+7] = 0xff
+	return b
 }
 
 // invariantLocal is what the ICRC covers of an LRH: all but the virtual lane.

@@ -4,6 +4,7 @@ import (
 	"net/netip"
 
 	"ipoibd/internal/packet"
+	"ipoibd/internal/verbs/soft/roce"
 	"ipoibd/internal/wire"
 )
 
@@ -12,32 +13,29 @@ const (
 	ipv4Len     = 20
 	udpLen      = 8
 
-	rocePort   = 4791
 	sourcePort = 0xc000
 )
 
 // roceFrame wraps a transport packet in UDP, IP and Ethernet.
 func roceFrame(m Message, transport []byte) []byte {
 	from, to := addresses(m)
-	length := udpLen + len(transport) + icrcLen
+	length := udpLen + len(transport)
 	b := make([]byte, 0, ethernetLen+packet.IPv6HeaderLen+length)
 	b = appendMAC(appendMAC(b, to), from)
 
-	var invariant []byte
 	if to.Is4() {
 		b = appendIPv4(be.AppendUint16(b, uint16(wire.TypeIPv4)), from, to, length)
-		invariant = afterMaskedLRH(b[ethernetLen:])
-		ones(invariant[lrhLen:], 1, 8, 10, 11)
 	} else {
 		b = appendGlobal(be.AppendUint16(b, uint16(wire.TypeIPv6)), from.As16(), to.As16(), packet.ProtoUDP, length)
-		invariant = invariantGlobal(b[ethernetLen:])
 	}
 
+	var crc roce.ICRC
+	crc.SetFlow(from, to, sourcePort)
+	crc.Seal(transport, 0)
+
 	udp := len(b)
-	b = be.AppendUint16(be.AppendUint16(b, sourcePort), rocePort)
-	b = be.AppendUint16(b, uint16(length))
-	invariant = append(append(invariant, b[udp:]...), 0xff, 0xff)
-	b = le.AppendUint32(append(append(b, 0, 0), transport...), icrc(invariant, transport))
+	b = be.AppendUint16(be.AppendUint16(b, sourcePort), roce.Port)
+	b = append(append(be.AppendUint16(b, uint16(length)), 0, 0), transport...)
 	if !to.Is4() { // where Wireshark takes a zero checksum for an error
 		sum := ^packet.Checksum(b[udp:], packet.PseudoSum(from, to, packet.ProtoUDP, length))
 		if sum == 0 {

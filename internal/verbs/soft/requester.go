@@ -137,15 +137,7 @@ func (c *conn) transmit() {
 
 // emit queues one packet of m.
 func (c *conn) emit(m *message, psn uint32, ask bool) bool {
-	h := roce.Header{Opcode: roce.SendMiddle, AckRequest: ask, PKey: c.pkey, QPN: c.remoteQPN, PSN: psn}
-	switch isFirst, isLast := psn == m.psn, psn+1 == m.end; {
-	case isFirst && isLast:
-		h.Opcode = roce.SendOnly
-	case isFirst:
-		h.Opcode = roce.SendFirst
-	case isLast:
-		h.Opcode = roce.SendLast
-	}
+	h := roce.Header{Opcode: roce.SendOpcode(psn == m.psn, psn+1 == m.end), AckRequest: ask, PKey: c.pkey, QPN: c.remoteQPN, PSN: psn}
 	from := int(psn-m.psn) * c.mtu
 	to := from + c.mtu
 	if !c.e.out.add(c.remote, &h, clip(m.Head, from, to), clip(m.Body, from-len(m.Head), to-len(m.Head)), false) {

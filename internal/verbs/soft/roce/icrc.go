@@ -72,12 +72,19 @@ func (c *ICRC) sum(packet []byte, id uint16) uint32 {
 	if c.source.Is4() {
 		crc ^= idEffect[0][id>>8] ^ idEffect[1][id&0xff]
 	}
+	return ExtendICRC(crc, packet[:len(packet)-icrcLen])
+}
+
+// ExtendICRC finishes an ICRC. It takes the CRC-32 of the headers before the BTH,
+// with their variant fields set to ones, and the packet from its BTH through its
+// padding. This part is the same on InfiniBand and on RoCE.
+func ExtendICRC(crc uint32, packet []byte) uint32 {
 	// Switches may set the congestion bits of byte 4, so it counts as ones.
 	register := addWord(^crc, le.Uint32(packet))
 	register = addWord(register, le.Uint32(packet[4:])|0xff)
 	// Package crc32 is fast on whole vectors, but takes what is left a byte at a
 	// time, which costs nearly as much as a kilobyte does.
-	rest := packet[8 : len(packet)-icrcLen]
+	rest := packet[8:]
 	for ; len(rest)%vectorLen >= 4 || len(rest) >= 4 && len(rest) < minVectors*vectorLen; rest = rest[4:] {
 		register = addWord(register, le.Uint32(rest))
 	}

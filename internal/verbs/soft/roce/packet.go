@@ -48,6 +48,19 @@ const (
 	lastRC                      Opcode = 0x1f
 )
 
+// SendOpcode returns the opcode of an RC SEND packet, by its place in its message.
+func SendOpcode(first, last bool) Opcode {
+	switch {
+	case first && last:
+		return SendOnly
+	case first:
+		return SendFirst
+	case last:
+		return SendLast
+	}
+	return SendMiddle
+}
+
 // IsRequest reports whether an RC responder is to act on the packet.
 func (o Opcode) IsRequest() bool { return o < firstResponse || o > lastResponse && o <= lastRC }
 
