@@ -2,12 +2,12 @@ package ibverbs
 
 import (
 	"encoding/binary"
-	"errors"
 	"fmt"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"ipoibd/internal/rtnl"
 	"ipoibd/internal/verbs/ibverbs/ibv"
 )
 
@@ -37,46 +37,58 @@ func (d ethernet) carried(code uint32) uint32 {
 	return code
 }
 
-// ethernetWatch hears of changes to links. A RoCE port's MTU follows that of its
-// Ethernet device, and no driver raises an event for that.
-type ethernetWatch struct{ fd int }
+// ethernetWatch follows link notifications. A RoCE port's MTU follows that of
+// its Ethernet device, and no driver raises an event when it changes.
+type ethernetWatch struct {
+	monitor *rtnl.Monitor
+	last    ethernet // as last notified
+}
 
 func (e *endpoint) watchEthernet() error {
-	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, unix.NETLINK_ROUTE)
-	if err == nil {
-		e.ethernet = &ethernetWatch{fd: fd}
-		err = unix.Bind(fd, &unix.SockaddrNetlink{Family: unix.AF_NETLINK, Groups: unix.RTMGRP_LINK})
-	}
+	monitor, err := rtnl.Open(unix.RTNLGRP_LINK)
 	if err != nil {
 		return fmt.Errorf("cannot watch the Ethernet device: %w", err)
 	}
-	e.watch(fd, e.readEthernetEvents)
+	e.ethernet = &ethernetWatch{monitor: monitor, last: e.port.state().ethernet}
+	e.watch(monitor.Fd(), func() {
+		if e.ethernet.mtuChanged(e.port.state().ethernet.index) {
+			e.portChanged()
+		}
+	})
 	return nil
 }
 
-func (e *endpoint) readEthernetEvents() {
-	if e.ethernet.heardOf(e.port.state().ethernet.index) {
-		e.portChanged()
+// mtuChanged reads a batch of notifications, and reports whether the MTU of the
+// device with this index may have changed.
+func (w *ethernetWatch) mtuChanged(index int) (changed bool) {
+	_, lost := w.monitor.Read(batchLen, func(m rtnl.Message) {
+		if m.Index() == index {
+			notified := ethernet{index, notifiedMTU(m)}
+			changed, w.last = changed || notified != w.last, notified
+		}
+	})
+	if lost {
+		w.last = ethernet{}
 	}
+	return changed || lost
 }
 
-// heardOf reads a batch of news, and reports whether any may concern a link.
-func (w *ethernetWatch) heardOf(index int) (heard bool) {
-	// Each datagram is one message, of which only the start matters.
-	var start [unix.NLMSG_HDRLEN + 8]byte
-	for range batchLen {
-		_, err := unix.Read(w.fd, start[:])
-		if err != nil && !errors.Is(err, unix.ENOBUFS) {
-			break
-		}
-		heard = heard || err != nil || int(binary.NativeEndian.Uint32(start[unix.NLMSG_HDRLEN+4:])) == index
+// notifiedMTU returns the MTU in a link notification, or 0 if the link is gone.
+func notifiedMTU(m rtnl.Message) int {
+	if m.Type != unix.RTM_NEWLINK || len(m.Data) < unix.SizeofIfInfomsg {
+		return 0
 	}
-	return heard
+	for kind, value := range rtnl.Attributes(m.Data[unix.SizeofIfInfomsg:]) {
+		if kind == unix.IFLA_MTU && len(value) == 4 {
+			return int(binary.NativeEndian.Uint32(value))
+		}
+	}
+	return 0
 }
 
 func (w *ethernetWatch) close() error {
 	if w == nil {
 		return nil
 	}
-	return unix.Close(w.fd)
+	return w.monitor.Close()
 }

@@ -163,8 +163,14 @@ func TestNewSubnetIsHeard(t *testing.T) {
 	toB.Send(nil, []byte("ping"))
 	d.Until("a drop", func() bool { return b.Stats.Drops[stats.DropForeignSource] == 1 })
 	ip(t, "address add 192.0.2.2/24 dev wire")
-	toB.Send(nil, []byte("ping"))
-	d.Until("a packet", func() bool { return len(b.Packets) == 1 })
+	// The adapter reads the new address in the background, so ping until it has.
+	var sent uint64 = 1
+	d.Until("a packet", func() bool {
+		if b.Stats.Drops[stats.DropForeignSource] == sent && toB.Send(nil, []byte("ping")) {
+			sent++
+		}
+		return len(b.Packets) == 1
+	})
 }
 
 func TestZeroUDPChecksumOverIPv6(t *testing.T) {

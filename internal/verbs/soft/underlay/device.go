@@ -1,13 +1,11 @@
 package underlay
 
 import (
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"net"
 	"net/netip"
 	"slices"
-	"syscall"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
@@ -146,42 +144,4 @@ func addrOf(ip net.IP) netip.Addr {
 func prefixOf(n *net.IPNet) netip.Prefix {
 	bits, _ := n.Mask.Size()
 	return netip.PrefixFrom(addrOf(n.IP), bits).Masked()
-}
-
-// openWatch subscribes to changes of links and addresses.
-func openWatch() (int, error) {
-	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, unix.NETLINK_ROUTE)
-	if err != nil {
-		return -1, err
-	}
-	const groups = unix.RTMGRP_LINK | unix.RTMGRP_IPV4_IFADDR | unix.RTMGRP_IPV6_IFADDR
-	if err := unix.Bind(fd, &unix.SockaddrNetlink{Family: unix.AF_NETLINK, Groups: groups}); err != nil {
-		unix.Close(fd)
-		return -1, err
-	}
-	return fd, nil
-}
-
-// readWatch reads a bounded amount of news. It reports whether any concerned
-// the device, and whether the kernel may have forgotten its memberships, as it
-// does when it takes a protocol and its addresses off an interface.
-func (d *device) readWatch(fd int, buffer []byte) (changed, reset bool) {
-	for range 64 {
-		n, err := unix.Read(fd, buffer)
-		if errors.Is(err, unix.ENOBUFS) {
-			changed, reset = true, true
-			continue
-		} else if err != nil {
-			break
-		}
-		messages, err := syscall.ParseNetlinkMessage(buffer[:n])
-		changed = changed || err != nil
-		for _, m := range messages {
-			// Link and address messages both have the index at offset 4.
-			if len(m.Data) >= 8 && int(binary.NativeEndian.Uint32(m.Data[4:])) == d.index {
-				changed, reset = true, reset || m.Header.Type == unix.RTM_DELADDR
-			}
-		}
-	}
-	return changed, reset
 }

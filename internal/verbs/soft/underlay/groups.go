@@ -6,23 +6,33 @@ import (
 	"golang.org/x/sys/unix"
 )
 
+// repairsPerTurn bounds the groups that one Receive joins again.
+const repairsPerTurn = 16
+
 // Join gives the group a socket of its own, bound to the group's address. That
 // tells us each packet's destination, which the ICRC covers, without binding
 // the wildcard, and avoids the kernel's limit on memberships per socket.
 func (u *udp) Join(group netip.Addr) error {
 	if u.groups[group] == nil {
-		u.groups[group] = &socket{fd: -1, addr: group}
+		s := &socket{fd: -1, addr: group}
+		u.groups[group] = s
+		u.groupList.PushBack(&s.node, s)
 	}
 	return u.join(u.groups[group])
 }
 
 func (u *udp) Leave(group netip.Addr) {
-	if s := u.groups[group]; s != nil && s.fd >= 0 {
+	s := u.groups[group]
+	if s == nil {
+		return
+	}
+	if s.fd >= 0 {
 		// Closing would leave it in the set while a child that is starting holds a copy.
 		_ = unix.EpollCtl(u.epoll, unix.EPOLL_CTL_DEL, s.fd, nil)
 		delete(u.groupsByFd, int32(s.fd))
 		unix.Close(s.fd)
 	}
+	s.node.Remove()
 	delete(u.groups, group)
 }
 
@@ -41,23 +51,27 @@ func (u *udp) join(s *socket) (err error) {
 	}
 	if !s.joined {
 		err = u.membership(s, unix.IP_ADD_MEMBERSHIP, unix.IPV6_JOIN_GROUP)
-		s.joined = err == nil
+		s.joined, s.resets = err == nil, u.resets
 	}
 	return err
 }
 
-func (u *udp) repairGroups() {
-	if state, err := u.state(); err != nil || !state.Usable {
-		return
+// startRepair follows each change of the device.
+func (u *udp) startRepair() {
+	if state, err := u.State(); err == nil && state.Usable {
+		u.repair.Start(&u.groupList)
 	}
-	for _, s := range u.groups {
-		if s.joined && u.mustRejoin {
+}
+
+// repairGroups renews a few of the memberships that failed or may have been lost.
+func (u *udp) repairGroups() {
+	for s := range u.repair.Next(repairsPerTurn) {
+		if s.joined && s.resets != u.resets {
 			_ = u.membership(s, unix.IP_DROP_MEMBERSHIP, unix.IPV6_LEAVE_GROUP) // fails if it is gone already
 			s.joined = false
 		}
 		_ = u.join(s) // the next change brings another try
 	}
-	u.mustRejoin = false
 }
 
 func (u *udp) membership(s *socket, option4, option6 int) error {

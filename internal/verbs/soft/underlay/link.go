@@ -29,7 +29,8 @@ var (
 type Link interface {
 	// Addr is the link's address. It has no zone, and never changes.
 	Addr() netip.Addr
-	// State reads the present facts. An error means that the link is gone.
+	// State returns the interface's latest known state. It makes no system call,
+	// and any goroutine may call it. An error means that the interface is gone.
 	State() (State, error)
 	// SetCounters names where system calls and overflows are counted.
 	SetCounters(*stats.Set)

@@ -169,9 +169,6 @@ func (r *receiver) init() (err error) {
 
 func (r *receiver) slot(i int) []byte { return r.memory[i*slotLen:][:slotLen] }
 
-// spare lends the next unused slot until the next read.
-func (r *receiver) spare() []byte { return r.slot(r.used) }
-
 func (r *receiver) begin() { r.used, r.bytes = 0, 0 }
 
 func (r *receiver) read(s *socket, limit int, counters *stats.Set) {

@@ -9,8 +9,10 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"ipoibd/internal/netns"
 	"ipoibd/internal/stats"
 	"ipoibd/internal/verbs/soft/roce"
+	"ipoibd/internal/walk"
 )
 
 const (
@@ -21,6 +23,9 @@ const (
 	// loopbackChoices is how many addresses from firstLoopback on Open tries.
 	loopbackChoices = 4096
 )
+
+// overdue is a deadline that has passed on any clock.
+var overdue = time.Time{}.Add(1)
 
 var firstLoopback = netip.AddrFrom4([4]byte{127, 47, 91, 1})
 
@@ -42,17 +47,19 @@ type udp struct {
 	device
 	options  Options
 	counters *stats.Set
-	home     namespace
+	home     *netns.Handle // group sockets are made later, perhaps on a thread in another namespace
 
 	unicast     socket
 	epoll       int
-	watch       int
+	watcher     watcher
 	files       [2]int
 	takesTrains bool
 
 	groups      map[netip.Addr]*socket
 	groupsByFd  map[int32]*socket
-	mustRejoin  bool
+	groupList   walk.List[*socket]
+	repair      walk.Cursor[*socket]
+	resets      int // times that the kernel may have forgotten the memberships
 	readyEvents [16]unix.EpollEvent
 
 	sender   sender
@@ -64,6 +71,8 @@ type socket struct {
 	fd        int // -1 if it could not be opened
 	addr      netip.Addr
 	joined    bool
+	resets    int // udp.resets when it joined
+	node      walk.Node[*socket]
 	overflows uint32 // as last reported
 }
 
@@ -71,8 +80,8 @@ type socket struct {
 // thread's network namespace. With "" it takes a free address of 127/8.
 func Open(underlay string, options Options) (Link, error) {
 	u := &udp{
-		options: options, counters: new(stats.Set), home: currentNamespace(),
-		unicast: socket{fd: -1}, epoll: -1, watch: -1,
+		options: options, counters: new(stats.Set), home: netns.Current(),
+		unicast: socket{fd: -1}, epoll: -1,
 		groups: map[netip.Addr]*socket{}, groupsByFd: map[int32]*socket{},
 	}
 	if err := u.open(underlay); err != nil {
@@ -100,6 +109,11 @@ func (u *udp) open(underlay string) (err error) {
 	if err := u.setUpSending(); err != nil {
 		return fmt.Errorf("cannot set up the UDP socket on %s: %w", u.addr, err)
 	}
+	state, err := u.state()
+	if err != nil {
+		return err
+	}
+	u.watcher.latest.Store(&reading{state: state})
 	u.files = [...]int{fileUnicast: u.unicast.fd, fileOthers: u.epoll}
 	u.sender.init(u.addr.Is4(), u.index)
 	return u.receiver.init()
@@ -112,10 +126,10 @@ func (u *udp) openNetlink() (err error) {
 	if u.epoll, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC); err != nil {
 		return err
 	}
-	if u.watch, err = openWatch(); err != nil {
+	if err := u.watcher.open(); err != nil {
 		return err
 	}
-	return u.addToEpoll(u.watch)
+	return errors.Join(u.addToEpoll(u.watcher.monitor.Fd()), u.addToEpoll(u.watcher.wake))
 }
 
 func (u *udp) addToEpoll(fd int) error {
@@ -153,7 +167,11 @@ func (u *udp) openSocket(addr netip.Addr, buffer int) (int, error) {
 	if addr.Is4() {
 		family, local = unix.AF_INET, &unix.SockaddrInet4{Addr: addr.As4(), Port: roce.Port}
 	}
-	fd, err := u.home.socket(family, unix.SOCK_DGRAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC)
+	var fd int
+	err := u.home.Do(func() (err error) {
+		fd, err = unix.Socket(family, unix.SOCK_DGRAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
+		return err
+	})
 	if err != nil {
 		return -1, err
 	}
@@ -203,11 +221,17 @@ func (u *udp) setUpSending() error {
 }
 
 func (u *udp) Addr() netip.Addr                { return u.addr }
-func (u *udp) State() (State, error)           { return u.state() }
+func (u *udp) State() (State, error)           { return u.watcher.state() }
 func (u *udp) SetCounters(counters *stats.Set) { u.counters = counters }
 func (u *udp) TakesTrains() bool               { return u.takesTrains }
 func (u *udp) Files() []int                    { return u.files[:] }
-func (u *udp) Deadline() time.Time             { return time.Time{} }
+
+func (u *udp) Deadline() time.Time {
+	if u.repair.Active() {
+		return overdue
+	}
+	return time.Time{}
+}
 
 func (u *udp) Send(trains []Train, _ time.Time) (int, error) {
 	u.counters.Add(stats.SystemCalls, 1)
@@ -215,6 +239,9 @@ func (u *udp) Send(trains []Train, _ time.Time) (int, error) {
 }
 
 func (u *udp) Receive(ready uint, _ time.Time) (trains []Train, changed bool) {
+	if u.repair.Active() {
+		u.repairGroups()
+	}
 	u.receiver.begin()
 	if ready&(1<<fileOthers) != 0 {
 		changed = u.receiveOthers()
@@ -229,20 +256,16 @@ func (u *udp) receiveOthers() (changed bool) {
 	u.counters.Add(stats.SystemCalls, 1)
 	events := pollNow(u.epoll, u.readyEvents[:])
 	for _, event := range events {
-		if group := u.groupsByFd[event.Fd]; group != nil {
+		switch group := u.groupsByFd[event.Fd]; {
+		case group != nil:
 			u.receiver.read(group, groupSlots/len(events), u.counters)
-		} else if u.followDevice() {
+		case int(event.Fd) == u.watcher.wake:
+			u.watcher.finishReading(&u.device)
+			u.startRepair()
 			changed = true
+		case u.watcher.readNotifications(&u.device):
+			u.resets++
 		}
-	}
-	return changed
-}
-
-func (u *udp) followDevice() bool {
-	changed, reset := u.readWatch(u.watch, u.receiver.spare())
-	u.mustRejoin = u.mustRejoin || reset
-	if changed {
-		u.repairGroups()
 	}
 	return changed
 }
@@ -251,15 +274,16 @@ func (u *udp) Close() error {
 	for group := range u.groups {
 		u.Leave(group)
 	}
-	for _, fd := range []*int{&u.unicast.fd, &u.epoll, &u.watch} {
+	for _, fd := range []*int{&u.unicast.fd, &u.epoll} {
 		if *fd >= 0 {
 			unix.Close(*fd)
 			*fd = -1
 		}
 	}
+	u.watcher.close()
 	if u.netlink != nil {
 		u.netlink.Close()
 	}
-	u.home.close()
+	u.home.Close()
 	return u.receiver.close()
 }

@@ -1,0 +1,100 @@
+package underlay
+
+import (
+	"encoding/binary"
+	"sync"
+	"sync/atomic"
+
+	"golang.org/x/sys/unix"
+
+	"ipoibd/internal/rtnl"
+)
+
+// notificationBatch bounds the netlink notifications that one Receive reads.
+const notificationBatch = 64
+
+// watcher keeps a device's State up to date. The loop reads the notifications.
+// When one concerns the device, a goroutine dumps its addresses, because a dump
+// grows with the host's tables and waits for the kernel's RTNL lock.
+type watcher struct {
+	monitor *rtnl.Monitor
+	wake    int // an eventfd, readable when the goroutine has finished
+	latest  atomic.Pointer[reading]
+
+	running sync.WaitGroup
+	result  chan reading // not nil while the goroutine runs
+	again   bool         // a notification has come since it started
+}
+
+// reading is the outcome of device.state.
+type reading struct {
+	state State
+	err   error
+}
+
+func (w *watcher) open() (err error) {
+	if w.monitor, err = rtnl.Open(unix.RTNLGRP_LINK, unix.RTNLGRP_IPV4_IFADDR, unix.RTNLGRP_IPV6_IFADDR); err != nil {
+		return err
+	}
+	if w.wake, err = unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK); err != nil {
+		_ = w.monitor.Close()
+		w.monitor = nil
+	}
+	return err
+}
+
+func (w *watcher) state() (State, error) {
+	r := w.latest.Load()
+	return r.state, r.err
+}
+
+// readNotifications reports whether the kernel may have forgotten the device's
+// multicast memberships, as it does when it takes a protocol and its addresses
+// off an interface.
+func (w *watcher) readNotifications(d *device) (mustRejoin bool) {
+	var concerned bool
+	_, lost := w.monitor.Read(notificationBatch, func(m rtnl.Message) {
+		if m.Index() == d.index {
+			concerned, mustRejoin = true, mustRejoin || m.Type == unix.RTM_DELADDR
+		}
+	})
+	if concerned || lost {
+		w.startReading(d)
+	}
+	return mustRejoin || lost
+}
+
+func (w *watcher) startReading(d *device) {
+	if w.again = w.result != nil; w.again {
+		return
+	}
+	result := make(chan reading, 1)
+	w.result = result
+	w.running.Go(func() {
+		state, err := d.state()
+		result <- reading{state, err}
+		_, _ = unix.Write(w.wake, binary.NativeEndian.AppendUint64(nil, 1)) // fails only when full
+	})
+}
+
+// finishReading publishes the goroutine's result, once wake is readable.
+func (w *watcher) finishReading(d *device) {
+	var count [8]byte
+	if _, err := unix.Read(w.wake, count[:]); err != nil {
+		return
+	}
+	r := <-w.result
+	w.latest.Store(&r)
+	if w.result = nil; w.again {
+		w.startReading(d)
+	}
+}
+
+func (w *watcher) close() {
+	w.running.Wait()
+	if w.monitor != nil {
+		_ = w.monitor.Close()
+		unix.Close(w.wake)
+	}
+	w.monitor, w.result = nil, nil
+}
