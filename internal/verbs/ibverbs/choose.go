@@ -32,7 +32,7 @@ func choose(devices []DeviceReport, want string) (candidate, error) {
 		if device.NodeType != "CA" {
 			if name, _, _ := strings.Cut(want, ":"); name == device.Name {
 				return best, fmt.Errorf("%s is neither an InfiniBand nor a RoCE adapter (its node type is %q); "+
-					"choose another with --device, or use --underlay", name, device.NodeType)
+					"choose another device, or an underlay for the embedded adapter", name, device.NodeType)
 			}
 			continue
 		}
@@ -50,7 +50,7 @@ func choose(devices []DeviceReport, want string) (candidate, error) {
 	case want == "":
 		return best, ErrNoDevices
 	case len(all) == 0:
-		return best, fmt.Errorf("no RDMA port %q: this host has none; load the adapter's driver, or use --underlay", want)
+		return best, fmt.Errorf("no RDMA port %q: this host has none; load the adapter's driver, or choose an underlay for the embedded adapter", want)
 	}
 	return best, fmt.Errorf("no RDMA port %q: this host has %s", want, strings.Join(all, ", "))
 }

@@ -58,7 +58,7 @@ func (e *endpoint) Attach(path verbs.Path) error {
 // as bnxt_re, hns or qedr. The number for that has changed over the years.
 func (p *port) explainAttach(group wire.GID, err error) error {
 	if errors.Is(err, unix.EOPNOTSUPP) || errors.Is(err, unix.ENOSYS) {
-		return fmt.Errorf("the driver of %s has no multicast, which IPoIB needs; use another adapter, or --underlay", p)
+		return fmt.Errorf("the driver of %s has no multicast, which IPoIB needs; choose another device, or an underlay for the embedded adapter", p)
 	}
 	return fmt.Errorf("%s cannot attach to group %s: %w", p, group, err)
 }

@@ -69,7 +69,7 @@ func TestAddressAttr(t *testing.T) {
 func TestADriverWithoutMulticastGetsARemedy(t *testing.T) {
 	p := &port{portID: portID{"bnxt_re0", 1}}
 	for errno, want := range map[unix.Errno]bool{unix.EOPNOTSUPP: true, unix.ENOSYS: true, unix.ENOMEM: false} {
-		if err := p.explainAttach(gid("ff02::1"), errno); strings.Contains(err.Error(), "--underlay") != want {
+		if err := p.explainAttach(gid("ff02::1"), errno); strings.Contains(err.Error(), "underlay") != want {
 			t.Errorf("%v: got %q", errno, err)
 		}
 	}

@@ -33,7 +33,7 @@ func (e *endpoint) Attach(group verbs.Path) error {
 	// Peers' copies arrive without a membership.
 	if err := e.link.Join(addr); err != nil && len(e.port.peers) == 0 && e.groups[addr] == 0 {
 		e.link.Leave(addr)
-		return fmt.Errorf("cannot join %s on the underlay: %w; where multicast cannot work, list the other hosts with --peer", addr, err)
+		return fmt.Errorf("cannot join %s on the underlay: %w; where multicast cannot work, list the other hosts as peers (soft.peers)", addr, err)
 	}
 	e.groups[addr]++
 	return nil

@@ -93,7 +93,7 @@ func TestAFailedJoinIsReportedUnlessPeersStandIn(t *testing.T) {
 	defer unix.Close(squatter)
 	must(t, unix.Bind(squatter, &unix.SockaddrInet4{Addr: h.group.DGID.Addr().As4(), Port: roce.Port}))
 
-	if err := h.Attach(h.group); err == nil || !strings.Contains(err.Error(), "--peer") {
+	if err := h.Attach(h.group); err == nil || !strings.Contains(err.Error(), "soft.peers") {
 		t.Errorf("got %v", err)
 	}
 	must(t, h.port.SetPeers([]netip.Addr{h.addr.Next()}, nil))
