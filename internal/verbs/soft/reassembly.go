@@ -7,6 +7,7 @@ import (
 
 	"ipoibd/internal/verbs"
 	"ipoibd/internal/verbs/slab"
+	"ipoibd/internal/walk"
 )
 
 // maxLent bounds the reassembled messages of one batch, and so the memory that
@@ -17,16 +18,17 @@ const maxLent = 32
 // put together. A connection holds one only in the middle of a message.
 type reassembly struct {
 	memory []byte
-	unused []byte    // the part of memory that is no buffer yet
-	all    []*buffer // made so far
-	free   []*buffer // the warmest last
-	lent   []*buffer // to the caller, until the next Poll
+	unused []byte             // the part of memory that is no buffer yet
+	held   walk.List[*buffer] // by connections, the longest held first
+	free   []*buffer          // the warmest last
+	lent   []*buffer          // to the caller, until the next Poll
 }
 
 type buffer struct {
 	data    []byte
 	holder  *conn
 	takenAt time.Time
+	node    walk.Node[*buffer]
 }
 
 func (r *reassembly) init(buffers int) (err error) {
@@ -49,28 +51,21 @@ func (r *reassembly) take(holder *conn, now time.Time) *buffer {
 		b, r.free = r.free[last], r.free[:last]
 	} else {
 		b = &buffer{data: r.unused[:0:verbs.BufferLen]}
-		r.unused, r.all = r.unused[verbs.BufferLen:], append(r.all, b)
+		r.unused = r.unused[verbs.BufferLen:]
 	}
 	b.holder, b.takenAt = holder, now
+	r.held.PushBack(&b.node, b)
 	return b
 }
 
-// stalest returns the buffer that a connection has held longest, or nil.
-func (r *reassembly) stalest() (stalest *buffer) {
-	for _, b := range r.all {
-		if b.holder != nil && (stalest == nil || b.takenAt.Before(stalest.takenAt)) {
-			stalest = b
-		}
-	}
-	return stalest
-}
-
 func (r *reassembly) lend(b *buffer) []byte {
+	b.node.Remove()
 	b.holder, r.lent = nil, append(r.lent, b)
 	return b.data
 }
 
 func (r *reassembly) release(b *buffer) {
+	b.node.Remove()
 	b.data, b.holder, r.free = b.data[:0], nil, append(r.free, b)
 }
 

@@ -82,7 +82,7 @@ func (c *conn) fits(opcode roce.Opcode, n int) bool {
 func (c *conn) takeBuffer() bool {
 	pool := &c.e.buffers
 	if pool.exhausted() {
-		stalest := pool.stalest()
+		stalest := pool.held.Front()
 		if stalest == nil || c.e.now.Sub(stalest.takenAt) < 2*giveUpAfter {
 			return false
 		}
