@@ -7,6 +7,7 @@ import (
 	"ipoibd/internal/mad"
 	"ipoibd/internal/stats"
 	"ipoibd/internal/verbs"
+	"ipoibd/internal/when"
 	"ipoibd/internal/wire"
 )
 
@@ -17,16 +18,35 @@ const maxPerOpener = 8
 // admitted is the absence of a reason to refuse.
 const admitted mad.Reason = 0
 
-// handleRequest answers a REQ that has not been seen before.
+// handleRequest takes a new REQ. One that is to be accepted goes through the
+// backlog, which it leaves at once unless the budget is spent.
 func (m *Manager) handleRequest(in mad.CM, req mad.REQ, source route, now time.Time) {
+	reason := m.check(req, source)
+	if reason == admitted {
+		reason = m.enqueue(in, source)
+	}
+	if reason != admitted {
+		m.refuse(in, source, reason)
+	}
+	m.acceptQueued(now)
+}
+
+// answerRequest checks a REQ again, since the port or the policy may have
+// changed while it was queued.
+func (m *Manager) answerRequest(in mad.CM, source route, now time.Time) {
+	req := in.Body.(mad.REQ)
 	reason := m.check(req, source)
 	if reason == admitted {
 		reason = m.accept(in, req, m.reverse(in, req, source), now)
 	}
 	if reason != admitted {
-		m.config.Stats.Add(stats.ConnectionsRefused, 1)
-		m.answer(in, source, mad.REJ{Subject: mad.SubjectREQ, Reason: reason})
+		m.refuse(in, source, reason)
 	}
+}
+
+func (m *Manager) refuse(in mad.CM, source route, reason mad.Reason) {
+	m.config.Stats.Add(stats.ConnectionsRefused, 1)
+	m.answer(in, source, mad.REJ{Subject: mad.SubjectREQ, Reason: reason})
 }
 
 // check looks for a reason to refuse in the request itself.
@@ -93,6 +113,7 @@ func (m *Manager) accept(in mad.CM, req mad.REQ, back route, now time.Time) mad.
 	c.machine.remoteID = in.Sender
 	m.byRequest[m.requestOf(c)] = c
 	m.byPeerQP[farEnd] = c
+	m.accepted.PushBack(&c.inAccepted, c)
 	m.byOpener[from] = append(m.byOpener[from], c)
 	m.apply(c, c.machine.reply(req, m.newREP(c), now), now)
 	return admitted
@@ -104,8 +125,12 @@ func (m *Manager) makeRoom(from opener, now time.Time) bool {
 		oldestEnding := slices.IndexFunc(conns, func(c *Conn) bool { return c.machine.ending() })
 		m.discard(conns[max(oldestEnding, 0)], now)
 	}
-	for m.atLimit(len(m.byRequest)) && m.ending.Len() > 0 {
-		m.discard(m.ending.Front().Value.(*Conn), now)
+	// More than one is needed only just after the limit was lowered.
+	for range when.MaxPerTick {
+		if !m.atLimit(len(m.byRequest)) || m.ending.Len() == 0 {
+			break
+		}
+		m.discard(m.ending.Front(), now)
 	}
 	return !m.atLimit(len(m.byRequest))
 }
@@ -146,17 +171,18 @@ func (m *Manager) settleAccepted(c *Conn) {
 		c.counted = true
 		m.config.Stats.Add(stats.ConnectionsAccepted, 1)
 	}
-	if c.machine.ending() && c.ending == nil {
-		c.ending = m.ending.PushBack(c)
+	if c.machine.ending() && !c.inEnding.Listed() {
+		m.ending.PushBack(&c.inEnding, c)
 	}
 	if c.machine.state != closed {
 		return
 	}
-	m.ending.Remove(c.ending)
+	c.inEnding.Remove()
+	c.inAccepted.Remove()
 	delete(m.byRequest, m.requestOf(c))
 	from := m.openerOf(c.route)
 	if m.byOpener[from] = slices.DeleteFunc(m.byOpener[from], func(o *Conn) bool { return o == c }); len(m.byOpener[from]) == 0 {
 		delete(m.byOpener, from)
 	}
-	m.freeQP(c)
+	m.closeAccepted(c.qp)
 }

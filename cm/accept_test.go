@@ -183,14 +183,14 @@ func TestDropAccepted(t *testing.T) {
 	})
 }
 
-func TestFarewellsAreRepeatedWhenTheLinkIsBack(t *testing.T) {
+func TestDisconnectsAreResentWhenTheLinkIsBack(t *testing.T) {
 	everywhere(t, func(t *testing.T, f *fabric, a, b *host) {
 		in := a.connect(b)
 		f.run(10 * latency)
 		f.fault = func(mad.CM) []time.Duration { return nil }
 		b.DropAccepted(f.now)
 		if f.run(2 * timeWaitFor); !in.Ready() {
-			t.Fatal("the news crossed a link that is down")
+			t.Fatal("the DREQ crossed a link that is down")
 		}
 		f.fault = nil
 		b.ResendDisconnects(f.now)

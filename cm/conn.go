@@ -1,7 +1,6 @@
 package cm
 
 import (
-	"container/list"
 	"errors"
 	"fmt"
 	"time"
@@ -9,6 +8,7 @@ import (
 	"ipoibd/internal/mad"
 	"ipoibd/internal/stats"
 	"ipoibd/internal/verbs"
+	"ipoibd/internal/walk"
 	"ipoibd/internal/when"
 	"ipoibd/internal/wire"
 )
@@ -31,10 +31,10 @@ type Conn struct {
 	released     bool // by Close
 
 	// An accepted connection's.
-	counted             bool
-	received            uint64
-	activeAt, checkedAt time.Time
-	ending              *list.Element
+	counted              bool
+	received             uint64
+	activeAt, checkedAt  time.Time
+	inAccepted, inEnding walk.Node[*Conn]
 }
 
 // Ready reports whether the connection takes messages.
@@ -70,7 +70,7 @@ func (c *Conn) Close(now time.Time) {
 func (m *Manager) succeed(c *Conn, size uint32) {
 	c.mtu = int(min(size, wire.MaxMessage)) - wire.HeaderLen
 	m.config.Stats.Add(stats.ConnectionsOpened, 1)
-	m.news = append(m.news, c)
+	m.changed = append(m.changed, c)
 }
 
 // fail records the first cause of a dialled connection's end.
@@ -82,7 +82,7 @@ func (m *Manager) fail(c *Conn, cause error) {
 		m.config.Stats.Add(stats.ConnectionsFailed, 1)
 	}
 	c.err = cause
-	m.news = append(m.news, c)
+	m.changed = append(m.changed, c)
 }
 
 func broken(cause error) error {

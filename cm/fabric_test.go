@@ -72,6 +72,7 @@ type host struct {
 	// reuseQPNs has the adapter hand out the lowest free number.
 	reuseQPNs           bool
 	noQP, cannotConnect error
+	noBuffers           bool
 }
 
 var defaultPolicy = Policy{Accept: true, MaxConnections: 64, IdleTimeout: time.Minute}
@@ -111,6 +112,8 @@ func (h *host) Deadline() time.Time { return h.Manager.Deadline() }
 func (h *host) Dial(verbs.Path, uint64, []byte) (verbs.Conn, error) {
 	return nil, errors.New("no rdma_cm")
 }
+
+func (h *host) ReadyToAccept() bool { return !h.noBuffers }
 
 func (h *host) QPN() wire.QPN { return h.udQPN }
 
@@ -257,7 +260,7 @@ func (f *fabric) wantNothingLeft() {
 	f.run(5 * time.Minute)
 	for i, h := range f.hosts {
 		left := []int{len(h.qps), len(h.byID), len(h.byRequest), len(h.byPeerQP), len(h.byOpener), len(h.byQP), h.dialled,
-			h.ending.Len(), len(h.news), len(h.timeWait.stubs), len(h.timeWait.ids), len(h.timeWait.requests)}
+			h.ending.Len(), h.accepted.Len(), len(h.changed), len(h.timeWait.stubs), len(h.timeWait.ids), len(h.timeWait.requests)}
 		if slices.Max(left) != 0 || slices.Min(left) != 0 || !h.Deadline().IsZero() {
 			f.t.Errorf("host %d is left with %v, and a deadline of %v", i, left, h.Deadline())
 		}

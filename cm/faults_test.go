@@ -10,6 +10,7 @@ import (
 	"ipoibd/internal/mad"
 	"ipoibd/internal/stats"
 	"ipoibd/internal/verbs"
+	"ipoibd/internal/walk"
 )
 
 var faults = map[string][]time.Duration{
@@ -159,8 +160,8 @@ func storm(t *testing.T, seed uint64) string {
 			h.DropAccepted(f.now)
 		case action == 2:
 			h.SetPolicy(Policy{Accept: r.IntN(4) > 0, MaxConnections: r.IntN(8), IdleTimeout: time.Duration(1+r.IntN(9)) * time.Second})
-		case action == 3 && len(h.accepted()) > 0:
-			h.HandleEvent(verbs.Event{Kind: verbs.EventConnFailed, Conn: h.accepted()[0].qp}, f.now)
+		case action == 3 && h.accepted.Len() > 0:
+			h.HandleEvent(verbs.Event{Kind: verbs.EventConnFailed, Conn: h.accepted.Front().qp}, f.now)
 		case action < 18:
 			if _, err := h.tryDial(peer); err != nil && !errors.Is(err, ErrLimit) {
 				t.Fatal(err)
@@ -221,7 +222,9 @@ func FuzzHandleMAD(f *testing.F) {
 		net := newFabric(t, verbs.InfiniBand, QP1, 1)
 		a, b := net.addHost(), net.addHost()
 		conns := []*Conn{a.connect(b).Conn, b.connect(a).Conn, a.connect(b).Conn, b.dial(a).Conn}
-		conns = append(conns, b.accepted()...)
+		var accepted walk.Cursor[*Conn]
+		accepted.Start(&b.accepted)
+		conns = slices.AppendSeq(conns, accepted.Next(b.accepted.Len()))
 		for record := range slices.Chunk(stream, 1+mad.Len) {
 			data := record[1:]
 			if m, err := mad.ParseCM(data); err == nil && int(record[0]) < len(conns) {

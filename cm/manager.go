@@ -7,15 +7,13 @@
 package cm
 
 import (
-	"container/list"
-	"maps"
 	"math/rand/v2"
-	"slices"
 	"time"
 
 	"ipoibd/internal/mad"
 	"ipoibd/internal/stats"
 	"ipoibd/internal/verbs"
+	"ipoibd/internal/walk"
 	"ipoibd/internal/when"
 	"ipoibd/internal/wire"
 )
@@ -58,13 +56,20 @@ type Manager struct {
 	byOpener  map[opener][]*Conn   // the accepted ones again, oldest first
 	byQP      map[verbs.Conn]*Conn // all that hold a queue pair
 	dialled   int                  // how many of those are ours to send on
-	ending    list.List            // accepted ones on their way out, oldest first
+	accepted  walk.List[*Conn]     // the same as byRequest, oldest first
+	ending    walk.List[*Conn]     // accepted ones that are closing, oldest first
 	timeWait  timeWait
 	timers    when.Queue[*Conn]
-	news      []*Conn // whose owners are yet to be told of a change
+	changed   []*Conn // whose owners are yet to be told of a change
 
-	farewells  []farewell
-	farewellAt time.Time // zero while the link is down
+	// Work that is spread over several Ticks.
+	spent       budget
+	backlog     backlog
+	unclosed    []verbs.Conn       // queue pairs of accepted connections that have ended
+	dropping    walk.Cursor[*Conn] // for DropAccepted
+	retiming    walk.Cursor[*Conn] // for SetPolicy
+	disconnects []disconnect
+	resendAt    time.Time // zero while the link is down
 }
 
 // New returns a Manager that refuses every request until SetPolicy.
@@ -83,31 +88,37 @@ func New(config Config) *Manager {
 // SetPort comes before any connection, and after every port event.
 func (m *Manager) SetPort(info verbs.PortInfo, pkey wire.PKey) { m.port, m.pkey = info, pkey }
 
-// SetPolicy replaces the policy.
+// SetPolicy replaces the policy. The following Ticks apply a new IdleTimeout to
+// the accepted connections, a few at a time.
 func (m *Manager) SetPolicy(p Policy) {
-	retime := p.IdleTimeout != m.policy.IdleTimeout
-	m.policy = p
-	if retime {
-		for _, c := range m.accepted() {
-			m.schedule(c)
-		}
+	if p.IdleTimeout != m.policy.IdleTimeout {
+		m.retiming.Start(&m.accepted)
 	}
+	m.policy = p
 }
 
-// Deadline is when Tick is due, or the zero time.
+// Deadline is when Tick is due: in the past if work is left over, zero if never.
 func (m *Manager) Deadline() time.Time {
-	return when.Earliest(when.Earliest(m.timers.Next(), m.timeWait.deadline()), m.farewellAt)
+	if m.Busy() || m.retiming.Active() {
+		return overdue
+	}
+	return when.Earliest(when.Earliest(m.timers.Next(), m.timeWait.deadline()), when.Earliest(m.resendAt, m.backlog.retryAt))
 }
 
-// Tick repeats messages, gives up on silent peers and frees what has expired.
+// Tick retransmits messages, gives up on silent peers, frees what has expired
+// and continues queued work. It does a bounded amount of each, however many
+// connections there are. Call it at most once in a turn.
 func (m *Manager) Tick(now time.Time) {
+	m.spent = budget{}
+	m.closeQueued()
 	m.timeWait.expire(now)
-	m.sendFarewells(now)
-	for {
-		c, ok := m.timers.Pop(now)
-		if !ok {
-			break
-		}
+	m.dropSome(now)
+	m.resendSome(now)
+	m.acceptQueued(now)
+	for c := range m.retiming.Next(when.MaxPerTick) {
+		m.schedule(c)
+	}
+	for c := range m.timers.Due(now) {
 		switch {
 		case c.route.via == Kernel:
 			m.kernelSilent(c)
@@ -196,7 +207,10 @@ func (m *Manager) handleUnknown(in mad.CM, source route, now time.Time) {
 	request := requestKey{m.senderOf(source), in.Sender}
 	late := m.timeWait.holdsID(in.Receiver, request.sender) || m.timeWait.holdsRequest(request)
 	req, ok := in.Body.(mad.REQ)
+	_, rej := in.Body.(mad.REJ)
 	switch {
+	case rej && in.Receiver == 0 && m.backlog.remove(request):
+		// The peer gave up while its REQ was queued.
 	case ok && late:
 		m.answer(in, source, mad.REJ{Subject: mad.SubjectREQ, Reason: mad.RejectStale})
 	case ok:
@@ -304,22 +318,11 @@ func (m *Manager) atLimit(connections int) bool {
 	return m.policy.MaxConnections > 0 && connections >= m.policy.MaxConnections
 }
 
-// accepted lists the accepted connections in an order that can be repeated.
-func (m *Manager) accepted() []*Conn {
-	var conns []*Conn
-	for _, id := range slices.Sorted(maps.Keys(m.byID)) {
-		if c := m.byID[id]; c.machine.accepted {
-			conns = append(conns, c)
-		}
-	}
-	return conns
-}
-
 // tellOwners comes last in a call, so that an owner may dial and close freely.
 func (m *Manager) tellOwners(now time.Time) {
-	news := m.news
-	m.news = nil
-	for _, c := range news {
+	changed := m.changed
+	m.changed = nil
+	for _, c := range changed {
 		if !c.released {
 			c.changed(now)
 		}

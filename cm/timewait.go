@@ -10,6 +10,8 @@ const (
 	// timeWaitFor outlasts a peer's retries.
 	timeWaitFor = 5 * time.Second
 	maxStubs    = 16384
+	// expiriesPerTick bounds the entries that one Tick removes.
+	expiriesPerTick = 256
 )
 
 // timeWait remembers the IDs of closed connections, so that a late REQ makes no
@@ -65,7 +67,7 @@ func (w *timeWait) deadline() time.Time {
 }
 
 func (w *timeWait) expire(now time.Time) {
-	for when.Due(w.deadline(), now) {
+	for n := 0; n < expiriesPerTick && when.Due(w.deadline(), now); n++ {
 		w.dropOldest()
 	}
 }

@@ -99,7 +99,7 @@ func (l *Link) workDone() bool {
 	case draining:
 		return l.peers.Settled() && !l.peers.Busy()
 	case leaving:
-		return l.flushed && !l.peers.Clearing() && !l.datagrams.Dropping() && !l.subnet.Busy()
+		return l.flushed && !l.peers.Clearing() && !l.datagrams.Dropping() && !l.subnet.Busy() && !l.connections.Busy()
 	default:
 		return false
 	}

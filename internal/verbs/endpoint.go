@@ -27,6 +27,10 @@ type Endpoint interface {
 	NewAddress(path Path, qpn wire.QPN) (Address, error)
 	// NewConn makes an RC queue pair in the bound partition.
 	NewConn() (Conn, error)
+	// ReadyToAccept reports whether the receiving side of a connection can be
+	// connected without delay. If not, the endpoint has started to register its
+	// receive buffers in the background: ask again soon, or Connect waits for them.
+	ReadyToAccept() bool
 	// Attach receives a group's traffic, and on RoCE holds the IP membership.
 	// Attachments are counted: each needs its own Detach, with the same path.
 	Attach(group Path) error

@@ -3,7 +3,6 @@ package ibverbs
 import (
 	"errors"
 	"fmt"
-	"slices"
 	"time"
 
 	"ipoibd/internal/stats"
@@ -22,17 +21,10 @@ const (
 	longRNRTimer   = 24
 	endlessRetries = 7
 
-	// drainLimit ends the wait for a queue pair to finish flushing. Hardware
-	// takes microseconds, but Soft-RoCE never reports its last receive.
-	drainLimit = 500 * time.Millisecond
-
 	psnMask = 1<<24 - 1
 )
 
-// conn is an RC queue pair. It is torn down as ibv_destroy_qp's users must: into
-// the error state, a wait until it has flushed its requests and has let go of
-// the shared receive queue, a pass over the completions, and only then away.
-// Otherwise a provider would discard completions, and their buffers with them.
+// conn is an RC queue pair.
 type conn struct {
 	e *endpoint
 	sendQueue
@@ -44,9 +36,10 @@ type conn struct {
 
 	connected, sends bool
 	closed           bool
-	lastReceive      bool      // it takes no more from the shared receive queue
-	giveUp           time.Time // set by the first Poll after Close
-	drained          uint64    // the receive queue's mark once it has flushed
+	lastReceive      bool              // it takes no more from the shared receive queue
+	timer            when.Timer[*conn] // in endpoint.flushing
+	giveUp           time.Time         // set by the first Poll after Close
+	drained          uint64            // the receive queue's mark once it has flushed
 }
 
 func (e *endpoint) NewConn() (verbs.Conn, error) {
@@ -147,7 +140,7 @@ func (c *conn) provideBuffers() (err error) {
 	e := c.e
 	switch {
 	case e.srq != 0:
-		return e.fillShared()
+		return e.fillSRQ()
 	case c.ring != nil:
 		return nil
 	case e.rings == e.sizes.connRings:
@@ -214,67 +207,4 @@ func (c *conn) stop() {
 	c.e.releaseUnposted(&c.sendQueue)
 	// If this fails the device is gone, and drainLimit ends the wait.
 	_ = c.qp.Modify(ibv.QPAttr{State: ibv.StateError}, 0)
-}
-
-func (c *conn) Close() {
-	if c.closed {
-		return
-	}
-	c.closed = true
-	c.hangUp()
-	if !c.broken {
-		c.stop()
-	}
-	// One that never could receive has nothing to drain.
-	if !c.connected && c.ring == nil {
-		_ = c.destroy()
-		return
-	}
-	c.e.closing = append(c.e.closing, c)
-}
-
-// flushed reports whether the adapter has finished with the queue pair.
-func (c *conn) flushed() bool {
-	return c.length == 0 && (c.e.srq == 0 || c.lastReceive) && (c.ring == nil || c.ring.posted == 0)
-}
-
-func (c *conn) closingDeadline() time.Time {
-	if c.giveUp.IsZero() || c.drained != 0 || c.flushed() {
-		return overdue
-	}
-	return c.giveUp
-}
-
-// destroyDrained takes each closed connection a step further.
-func (e *endpoint) destroyDrained() {
-	e.closing = slices.DeleteFunc(e.closing, func(c *conn) bool {
-		if c.giveUp.IsZero() {
-			c.giveUp = e.now.Add(drainLimit)
-		}
-		if c.drained == 0 && (c.flushed() || when.Due(c.giveUp, e.now)) {
-			c.drained = e.recvCQ.mark()
-		}
-		if c.drained == 0 || !e.recvCQ.passed(c.drained) {
-			return false
-		}
-		if err := c.destroy(); err != nil {
-			e.die(err)
-		}
-		return true
-	})
-}
-
-func (c *conn) destroy() error {
-	e := c.e
-	err := c.qp.Destroy()
-	c.qp, c.broken = 0, true
-	for c.first != nil {
-		e.retire(&c.sendQueue)
-	}
-	if c.ring != nil {
-		e.rings--
-		err = errors.Join(err, c.ring.free())
-	}
-	delete(e.conns, uint32(c.number))
-	return err
 }

@@ -35,8 +35,9 @@ type endpoint struct {
 	ud        datagramQP
 	addresses map[*address]struct{}
 	groups    map[groupKey]*group
-	conns     map[uint32]*conn // by number, until destroyed
-	closing   []*conn
+	conns     map[uint32]*conn  // by number, until destroyed
+	flushing  when.Queue[*conn] // closed, and awaiting their last CQEs
+	draining  []*conn           // flushed, and to be destroyed in this order
 
 	ethernet *ethernetWatch // nil on InfiniBand
 	hops     nextHops
@@ -120,7 +121,7 @@ func (e *endpoint) open(spread uint32) (err error) {
 	if err := e.openDatagramQP(); err != nil {
 		return err
 	}
-	return e.tryShared()
+	return e.checkSRQMemory()
 }
 
 func (e *endpoint) watch(fd int, read func()) {
@@ -148,14 +149,10 @@ func (e *endpoint) Deadline() time.Time {
 		return overdue
 	case e.dead != nil:
 		return time.Time{}
-	case !e.recvCQ.armed || len(e.spent) > 0 || e.ud.broken:
+	case !e.recvCQ.armed || len(e.spent) > 0 || e.ud.broken || len(e.draining) > 0:
 		return overdue
 	}
-	deadline := e.sendDeadline()
-	for _, c := range e.closing {
-		deadline = when.Earliest(deadline, c.closingDeadline())
-	}
-	return deadline
+	return when.Earliest(e.sendDeadline(), e.flushing.Next())
 }
 
 func (e *endpoint) Poll(ready uint, now time.Time) *verbs.Batch {
@@ -218,6 +215,7 @@ func (e *endpoint) Close() error {
 		c.closed = true
 		errs = append(errs, c.destroy())
 	}
+	_ = e.finishRegistering() // a failure leaves nothing to free
 	errs = append(errs, e.closeDatagramQP(), e.srq.Destroy(), e.shared.free(), e.sendMR.Destroy())
 	if e.pool != nil {
 		errs = append(errs, e.pool.Close())

@@ -65,6 +65,7 @@ func (e *endpoint) queuePairStopped(event ibv.Event) {
 		// A failed send tells the cause, and which messages arrived before it.
 		e.reapSends()
 		c.fail(errors.New("the adapter stopped the queue pair"))
+		c.checkFlushed()
 	case event.Kind == ibv.EventQPFatal:
 		c.fail(errors.New("the adapter reported a fatal error on the queue pair"))
 	default:

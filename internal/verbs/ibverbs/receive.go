@@ -1,12 +1,12 @@
 package ibverbs
 
 import (
-	"encoding/binary"
 	"errors"
 	"fmt"
 
 	"golang.org/x/sys/unix"
 
+	"ipoibd/internal/packet"
 	"ipoibd/internal/stats"
 	"ipoibd/internal/verbs"
 	"ipoibd/internal/verbs/ibverbs/ibv"
@@ -16,12 +16,13 @@ import (
 
 // receiving is the endpoint's state for all of its receive queues.
 type receiving struct {
-	srq      ibv.SRQ
-	shared   *ring // its buffers; nil until a connection is to receive
-	rings    int   // that connections have instead
-	recvList *ibv.RecvList
-	lastRing uint32
-	spent    []*ring // those with buffers to post again
+	srq         ibv.SRQ
+	shared      *ring             // its buffers; nil until a connection is to receive
+	registering chan registration // not nil while a goroutine pins those buffers
+	rings       int               // that connections have instead
+	recvList    *ibv.RecvList
+	lastRing    uint32
+	spent       []*ring // those with buffers to post again
 }
 
 // ring is the buffers of one receive queue.
@@ -41,6 +42,7 @@ type ring struct {
 	stopped bool // its queue pair would only flush what was posted
 }
 
+// newRing reads nothing of the endpoint that changes, so any goroutine may call it.
 func (e *endpoint) newRing(buffers, bufferLen int) (*ring, error) {
 	memory, err := slab.Map(buffers * bufferLen)
 	if err != nil {
@@ -76,36 +78,6 @@ func (e *endpoint) openReceiving() (err error) {
 	}
 	e.srq, err = e.device.NewSRQ(e.sizes.sharedReceives)
 	return err
-}
-
-// tryShared pins the shared buffers and lets them go, so that too low a limit on
-// locked memory is reported at the start and not by refused connections.
-func (e *endpoint) tryShared() error {
-	if e.srq == 0 {
-		return nil
-	}
-	r, err := e.newRing(e.sizes.sharedReceives, connRecvLen)
-	if err != nil {
-		return err
-	}
-	return r.free()
-}
-
-// fillShared gives the shared receive queue its buffers. They are the largest
-// part of the pinned memory, and a host that no peer connects to needs none.
-// They come all at once, as Linux's IPoIB does not retry on finding no buffer.
-func (e *endpoint) fillShared() (err error) {
-	if e.shared != nil {
-		return nil
-	}
-	if e.shared, err = e.newRing(e.sizes.sharedReceives, connRecvLen); err != nil {
-		return explainLocked(err, e.sizes.locked(0))
-	}
-	e.shared.srq = e.srq
-	if err := e.start(e.shared); err != nil {
-		e.die(err)
-	}
-	return e.dead
 }
 
 // start fills an empty receive queue. Buffers that may be lent follow in the
@@ -206,6 +178,9 @@ func (e *endpoint) receiveMessage(wc *ibv.Completion) {
 		r = c.ring
 	}
 	buffer := e.take(r, wc)
+	if c != nil {
+		c.checkFlushed()
+	}
 	switch {
 	case buffer == nil:
 	case wc.Status == ibv.Success:
@@ -249,7 +224,7 @@ func (e *endpoint) receiveDatagram(wc *ibv.Completion) {
 // header is in the second half and the first is undefined, so it may still hold
 // an earlier IPv6 header; the IPv4 checksum then tells the two apart.
 func parseGRH(grh *[grhLen]byte, roce bool) (from, to wire.GID) {
-	if !roce || grh[20] != 0x45 || grh[0]>>4 == 6 && !sumsToOnes(grh[20:]) {
+	if !roce || grh[20] != 0x45 || grh[0]>>4 == 6 && packet.Checksum(grh[20:], 0) != 0xffff {
 		return wire.GID(grh[8:24]), wire.GID(grh[24:40])
 	}
 	from = wire.GID{10: 0xff, 11: 0xff}
@@ -257,12 +232,4 @@ func parseGRH(grh *[grhLen]byte, roce bool) (from, to wire.GID) {
 	copy(from[12:], grh[32:36])
 	copy(to[12:], grh[36:40])
 	return from, to
-}
-
-func sumsToOnes(header []byte) bool {
-	var sum uint32
-	for ; len(header) >= 2; header = header[2:] {
-		sum += uint32(binary.BigEndian.Uint16(header))
-	}
-	return sum%0xffff == 0
 }

@@ -205,6 +205,9 @@ func (e *endpoint) completeSend(wc *ibv.Completion) {
 		}
 	}
 	e.retire(q)
+	if q.conn != nil {
+		q.conn.checkFlushed()
+	}
 }
 
 // retire frees a queue's oldest request, which the adapter has finished with.

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 
+	"ipoibd/internal/api"
 	"ipoibd/internal/verbs"
 	"ipoibd/internal/verbs/ibverbs/ibv"
 	"ipoibd/internal/verbs/slab"
@@ -12,8 +13,6 @@ import (
 // All queue memory is pinned. The defaults come to 19 MiB, and to 35 MiB once a
 // connection has been accepted.
 const (
-	defaultSendQueue = 128
-	defaultRecvQueue = 256
 	// How many datagrams each queue holds for a full-size message. The defaults
 	// can thus receive twice what one sender may have on its way.
 	datagramsPerMessage = 8
@@ -69,13 +68,13 @@ func fit(c verbs.Config, limits ibv.DeviceAttr) (sizes, error) {
 	var s sizes
 	maxSends := max(maxWR/entriesPerSend, min(maxWR, trustedSends))
 	room := min(maxSends, maxCQE/2) - reserveSlots - controlSlots
-	large := min(cmp.Or(c.SendQueue, defaultSendQueue), room/datagramsPerMessage)
+	large := min(cmp.Or(c.SendQueue, api.DefaultSendQueue), room/datagramsPerMessage)
 	s.slots = slab.Config{Large: large, Small: large * datagramsPerMessage, Reserve: reserveSlots, Control: controlSlots}
 	s.sends = s.slots.Small + reserveSlots + controlSlots
 	s.connSends = min(max(connSends, large/2), maxSends)
 	s.sendCQ = 2 * s.sends
 
-	receives := min(cmp.Or(c.RecvQueue, defaultRecvQueue), maxCQE/2)
+	receives := min(cmp.Or(c.RecvQueue, api.DefaultRecvQueue), maxCQE/2)
 	s.datagramReceives = min(max(receives*datagramsPerReceive, minDatagramReceives), maxWR, maxCQE/4)
 	if limits.MaxSRQ > 0 && limits.MaxSRQWR > 0 {
 		s.sharedReceives = min(receives, int(limits.MaxSRQWR))

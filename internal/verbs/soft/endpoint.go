@@ -9,6 +9,7 @@ import (
 	"slices"
 	"time"
 
+	"ipoibd/internal/api"
 	"ipoibd/internal/stats"
 	"ipoibd/internal/verbs"
 	"ipoibd/internal/verbs/slab"
@@ -19,9 +20,7 @@ import (
 )
 
 const (
-	defaultSendQueue = 128
-	defaultRecvQueue = 256
-	maxQueue         = 4096
+	maxQueue = 4096
 	// smallPerLarge is how many short messages may wait for each full-size one.
 	smallPerLarge = 16
 	// stalledLimit is how many connections can stall without holding up another.
@@ -84,11 +83,11 @@ func newEndpoint(p *Port, config verbs.Config) (*endpoint, error) {
 	e.link.SetCounters(e.counters)
 	e.qpn, e.psn, e.groupPSN = e.freeQPN(), e.random.Uint32(), e.random.Uint32()
 
-	sendQueue := queueLen(config.SendQueue, defaultSendQueue)
+	sendQueue := queueLen(config.SendQueue, api.DefaultSendQueue)
 	if e.memory, err = slab.New(slab.Config{Large: sendQueue, Small: sendQueue * smallPerLarge, Reserve: stalledLimit}); err != nil {
 		return nil, err
 	}
-	if err := cmp.Or(e.buffers.init(queueLen(config.RecvQueue, defaultRecvQueue)), e.out.init(e.link, e.counters)); err != nil {
+	if err := cmp.Or(e.buffers.init(queueLen(config.RecvQueue, api.DefaultRecvQueue)), e.out.init(e.link, e.counters)); err != nil {
 		e.Close()
 		return nil, err
 	}
@@ -117,7 +116,8 @@ func (e *endpoint) QPN() wire.QPN   { return e.qpn }
 func (e *endpoint) Buffer() []byte  { return e.memory.Buffer() }
 func (e *endpoint) QueuePairs() int { return 1 + len(e.conns) }
 
-func (e *endpoint) CanDial() error { return errNoDial }
+func (e *endpoint) ReadyToAccept() bool { return true }
+func (e *endpoint) CanDial() error      { return errNoDial }
 
 func (e *endpoint) Dial(verbs.Path, uint64, []byte) (verbs.Conn, error) { return nil, errNoDial }
 
@@ -161,7 +161,7 @@ func (e *endpoint) Poll(ready uint, now time.Time) *verbs.Batch {
 		}
 	}
 	e.receiveBacklog()
-	for c, due := e.timers.Pop(now); due; c, due = e.timers.Pop(now) {
+	for c := range e.timers.Due(now) {
 		c.timeOut()
 	}
 	return &e.batch
