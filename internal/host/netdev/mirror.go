@@ -16,8 +16,8 @@ type slot struct {
 	from          netip.Prefix // of an IPv6 source route
 }
 
-// path is one way in which a route leads out through the interface, or a route of
-// the main table that refuses packets.
+// path is one way in which a route leads out through the interface, or a route that
+// refuses packets, which sends those of a bound socket straight to the link.
 type path struct {
 	slot
 	kind    uint8 // RTN_

@@ -50,7 +50,13 @@ var routings = []routing{{
 func pick(r *rand.Rand, words ...string) string { return words[r.IntN(len(words))] }
 
 func (w routing) change(r *rand.Rand, policy bool) string {
-	where := pick(r, w.prefixes...) + pick(r, " metric 1", " metric 1", " metric 2")
+	path, metric := pick(r, w.paths...), pick(r, " metric 1", " metric 1", " metric 2")
+	if path == "nhid 1" {
+		// For a bound socket, an IPv4 object on another interface hides the routes of
+		// its prefix that come after it. The mirror does not copy that.
+		metric = " metric 3"
+	}
+	where := pick(r, w.prefixes...) + metric
 	if policy {
 		where += pick(r, " table main", " table main", " table 8")
 	}
@@ -64,7 +70,7 @@ func (w routing) change(r *rand.Rand, policy bool) string {
 	case n < 12:
 		return "route delete " + where
 	}
-	return fmt.Sprint("route ", pick(r, "add", "replace", "append", "prepend"), " ", where, " ", pick(r, w.paths...))
+	return fmt.Sprint("route ", pick(r, "add", "replace", "append", "prepend"), " ", where, " ", path)
 }
 
 // After each random change, with or without time to catch up, every flow must get

@@ -128,9 +128,7 @@ func parseRoute(data []byte, index int) (c routeChange, ok bool) {
 	switch {
 	case p.kind == unix.RTN_MULTICAST, p.kind == unix.RTN_ANYCAST:
 	case p.refuses():
-		if p.table == unix.RT_TABLE_MAIN {
-			c.paths = []path{p}
-		}
+		c.paths = []path{p}
 	case multipath != nil:
 		c.paths, c.multipath = parseMultipath(multipath, p, index), true
 	case output == index, output == 0 && p.object != 0: // the object may lead anywhere
