@@ -15,7 +15,7 @@ import (
 	"time"
 
 	"ipoibd/internal/control"
-	host "ipoibd/internal/host/netdev"
+	"ipoibd/internal/netns"
 	"ipoibd/ipoib"
 )
 
@@ -107,14 +107,14 @@ func (m *machine) tidyUp(t *testing.T) {
 // inside runs do on a thread that is in the machine's namespace.
 func (m *machine) inside(t *testing.T, do func() error) {
 	t.Helper()
-	check(t, host.InNamespace(m.netns, do))
+	check(t, netns.Do(m.netns, do))
 }
 
 // try runs a script in the machine's namespace. `ip netns exec` would cost as
 // much again.
 func (m *machine) try(format string, args ...any) (string, error) {
 	var output []byte
-	err := host.InNamespace(m.netns, func() (err error) {
+	err := netns.Do(m.netns, func() (err error) {
 		output, err = exec.Command("sh", "-ec", fmt.Sprintf(format, args...)).CombinedOutput()
 		return err
 	})
