@@ -11,7 +11,9 @@
 //
 // They build ipoibd twice, and run the daemons from the build with the race
 // detector. $IPOIBD_BINARY names a binary to test instead, and
-// $IPOIBD_RACE_BINARY its twin.
+// $IPOIBD_RACE_BINARY one with the race detector.
+//
+// The files named promises_* run earlier releases beside it: see test/promises.
 //
 // The harness is in the files named harness_*: the sandbox, hosts and their
 // networks, processes and daemons, traffic, and captures.

@@ -62,6 +62,7 @@ type host struct {
 	name      string // for messages
 	namespace string // as `ip netns` knows it
 	folder    string // for its files
+	command   string // its ipoibd, if not the one under test
 	// underlay is the address of eth0; ip4 and ip6 are those that up gives ib0.
 	underlay, ip4, ip6 netip.Addr
 }

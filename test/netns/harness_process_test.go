@@ -2,6 +2,7 @@ package netns
 
 import (
 	"bytes"
+	"cmp"
 	"fmt"
 	"os"
 	"os/exec"
@@ -69,7 +70,7 @@ func (h *host) spawn(command ...any) *process {
 	line := words(command...)
 	for i, word := range line {
 		if word == "ipoibd" {
-			line[i] = plainBinary()
+			line[i] = cmp.Or(h.command, plainBinary())
 		}
 	}
 	p := &process{host: h, cmd: exec.Command(line[0], line[1:]...), ended: make(chan struct{})}
