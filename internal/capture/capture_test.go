@@ -2,6 +2,7 @@ package capture
 
 import (
 	"bytes"
+	"encoding/hex"
 	"errors"
 	"io"
 	"net/netip"
@@ -137,28 +138,27 @@ func TestLargeUDPPacketIsNotMalformed(t *testing.T) {
 	}
 }
 
-// The lab's captures have no CRCs, so this needs captures from hardware.
-func TestCRCsMatchHardware(t *testing.T) {
-	checked := 0
-	for _, file := range pcaptest.All(t) {
-		for _, f := range file.Frames {
-			end := len(f.Raw) - vcrcLen
-			if f.Link != pcaptest.LinkERF || le.Uint32(f.Raw[end-icrcLen:]) == 0 {
-				continue
-			}
-			checked++
-			lrh, packet := f.Raw[:lrhLen], f.Raw[lrhLen:end-icrcLen]
-			invariant := invariantLocal(lrh)
-			if lrh[1]&3 == lrhNextGRH {
-				invariant, packet = invariantGlobal(packet[:grhLen]), packet[grhLen:]
-			}
-			if icrc(invariant, packet) != le.Uint32(f.Raw[end-icrcLen:]) || vcrc(f.Raw[:end]) != le.Uint16(f.Raw[end:]) {
-				t.Errorf("%s, frame %d: a CRC differs", file.Name, f.Number)
-			}
-		}
+// crcsOf computes the ICRC and the VCRC that should end an InfiniBand frame.
+func crcsOf(frame []byte) []byte {
+	end := len(frame) - icrcLen - vcrcLen
+	lrh, packet := frame[:lrhLen], frame[lrhLen:end]
+	invariant := invariantLocal(lrh)
+	if lrh[1]&3 == lrhNextGRH {
+		invariant, packet = invariantGlobal(packet[:grhLen]), packet[grhLen:]
 	}
-	if t.Logf("checked %d frames", checked); checked == 0 {
-		t.Skip("$IPOIBD_CAPTURES holds no capture from InfiniBand hardware")
+	sealed := le.AppendUint32(bytes.Clone(frame[:end]), icrc(invariant, packet))
+	return le.AppendUint16(sealed, vcrc(sealed))[end:]
+}
+
+// We know of no capture from InfiniBand hardware whose licence lets us keep it, and
+// the lab's frames have no CRCs. These values come from a second implementation,
+// which gave the CRCs of all 170 frames in two captures from hardware.
+func TestCRCsHaveKnownValues(t *testing.T) {
+	frames := pcaptest.Own(t, "arp.pcap").Frames
+	for i, want := range []string{"7d742f7d269c", "270c7468be4f"} { // with a GRH, and without
+		if got := hex.EncodeToString(crcsOf(frames[i].Raw)); got != want {
+			t.Errorf("frame %d has the CRCs %s, want %s", i+1, got, want)
+		}
 	}
 }
 

@@ -1,6 +1,6 @@
 // Package pcaptest gives tests real traffic to read, and tshark's opinion of it.
 //
-// The captures in testdata were made in this project's lab, between two of
+// Most captures in testdata were made in this project's lab, between two of
 // Linux's IPoIB interfaces (LIDs 3 and 4) under OpenSM (LID 1):
 //
 //	join.pcap     an interface comes up: joins, MLD, duplicate address detection
@@ -9,6 +9,10 @@
 //	connect.pcap  connected mode and back: REQ, REP, RTU, data, DREQ, DREP
 //	reject.pcap   a REQ to a queue pair that nobody has; NS and NA over RC
 //	leave.pcap    an interface goes down: leaves, DREQ, DREP
+//
+// rocev2-read.pcap is an RC READ request of Soft-RoCE's, with its ICRC. It is
+// InfiniBandPacket.dat from github.com/seladb/PcapPlusPlus at 8a05842e837c, which
+// is under the Unlicense, behind a pcap header.
 package pcaptest
 
 import (

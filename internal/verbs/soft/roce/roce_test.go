@@ -58,7 +58,7 @@ func TestICRCOfCaptures(t *testing.T) {
 		}
 	}
 	if checked == 0 {
-		t.Skip("no RoCEv2 captures; name a folder of them in $IPOIBD_CAPTURES")
+		t.Fatal("no capture has a RoCEv2 packet")
 	}
 	t.Logf("checked %d packets", checked)
 }
