@@ -2,7 +2,6 @@ package netns
 
 import (
 	"context"
-	"flag"
 	"fmt"
 	"net"
 	"net/netip"
@@ -41,7 +40,7 @@ func (h *host) heal() {
 // losePackets makes each host lose a share of what it receives.
 func losePackets(percent int, hosts ...*host) {
 	for _, h := range hosts {
-		// To nftables a train on a veth would be one packet.
+		// To nftables a UDP GSO packet on a veth would count as one.
 		h.run("ethtool -K eth0 tx-udp-segmentation off")
 		h.dropRoCE(fmt.Sprint("numgen random mod 100 < ", percent))
 	}
@@ -89,36 +88,36 @@ func TestTCPCompletesUnderLoss(t *testing.T) {
 	})
 }
 
-var lossRounds = flag.Int("loss-rounds", 0, "compare the modes' throughput at 1% loss in this many rounds")
-
-// The topology is twoHosts. The test asserts no speed, and prints its figures with
+// The topology is twoHosts. Each round measures both modes, at 1% loss:
 //
-//	go test ./test/netns -v -run ThroughputUnderLoss -loss-rounds 5
-func TestThroughputUnderLoss(t *testing.T) {
-	if *lossRounds == 0 {
-		return // a measurement, which nobody asked for
-	}
+//	go test ./test/netns -run '^$' -bench ThroughputUnderLoss -benchtime 5x
+func BenchmarkThroughputUnderLoss(b *testing.B) {
 	const turn = time.Second
 	median := func(values []float64) float64 { return slices.Sorted(slices.Values(values))[len(values)/2] }
 	for _, u := range []underlay{jumbo, standard} {
-		a, b := twoHosts(t, u)
-		upPlain([]*host{a, b})
-		losePackets(1, a, b)
-		speeds := map[ipoib.Mode][]float64{}
-		var ratios []float64
-		for round := range *lossRounds {
-			for _, mode := range [][]ipoib.Mode{{datagram, connected}, {connected, datagram}}[round%2] {
-				a.setMode(mode)
-				b.setMode(mode)
-				x, start := a.startTransfer(b, b.ip4, 0, 0), time.Now()
-				time.Sleep(turn)
-				speeds[mode] = append(speeds[mode], float64(x.bytesReceived())*8/1e6/time.Since(start).Seconds())
-				x.arrivesWhole()
+		b.Run(u.String(), func(b *testing.B) {
+			from, to := twoHosts(b, u)
+			upPlain([]*host{from, to})
+			losePackets(1, from, to)
+			speeds := map[ipoib.Mode][]float64{}
+			var ratios []float64
+			for round := 0; b.Loop(); round++ {
+				for _, mode := range [][]ipoib.Mode{{datagram, connected}, {connected, datagram}}[round%2] {
+					from.setMode(mode)
+					to.setMode(mode)
+					x, start := from.startTransfer(to, to.ip4, 0, 0), time.Now()
+					time.Sleep(turn)
+					speeds[mode] = append(speeds[mode], float64(x.bytesReceived())*8/1e6/time.Since(start).Seconds())
+					x.arrivesWhole()
+				}
+				ratios = append(ratios, speeds[connected][round]/speeds[datagram][round])
 			}
-			ratios = append(ratios, speeds[connected][round]/speeds[datagram][round])
-		}
-		t.Logf("%v: datagram %.0f Mbit/s, connected %.0f Mbit/s, ratio %.2f (medians; the ratio ran from %.2f to %.2f)",
-			u, median(speeds[datagram]), median(speeds[connected]), median(ratios), slices.Min(ratios), slices.Max(ratios))
+			b.ReportMetric(0, "ns/op")
+			b.ReportMetric(median(speeds[datagram]), "datagram-Mbit/s")
+			b.ReportMetric(median(speeds[connected]), "connected-Mbit/s")
+			b.ReportMetric(median(ratios), "connected/datagram")
+			b.Logf("those are medians; the ratio ran from %.2f to %.2f", slices.Min(ratios), slices.Max(ratios))
+		})
 	}
 }
 

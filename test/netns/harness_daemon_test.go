@@ -162,7 +162,7 @@ func (h *host) status(name ...any) control.Status {
 	return decode[control.Status](h.t, h.run("ipoibd status --json", name))
 }
 
-func decode[T any](t *testing.T, text string) (value T) {
+func decode[T any](t testing.TB, text string) (value T) {
 	t.Helper()
 	if err := json.Unmarshal([]byte(text), &value); err != nil {
 		t.Fatalf("%v in:\n%s", err, text)

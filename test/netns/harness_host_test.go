@@ -22,13 +22,13 @@ const (
 )
 
 // eventually waits until check returns nil, and fails with its last error.
-func eventually(t *testing.T, check func() error) {
+func eventually(t testing.TB, check func() error) {
 	t.Helper()
 	within(t, patience, check)
 }
 
 // within is eventually for a time that the product promises.
-func within(t *testing.T, limit time.Duration, check func() error) {
+func within(t testing.TB, limit time.Duration, check func() error) {
 	t.Helper()
 	for deadline := time.Now().Add(limit); ; time.Sleep(pollInterval) {
 		err := check()
@@ -49,7 +49,7 @@ func expect(holds bool, otherwise string, args ...any) error {
 	return fmt.Errorf(otherwise, args...)
 }
 
-func must(t *testing.T, err error) {
+func must(t testing.TB, err error) {
 	t.Helper()
 	if err != nil {
 		t.Fatal(err)
@@ -58,7 +58,7 @@ func must(t *testing.T, err error) {
 
 // host is a network namespace that lasts as long as its test.
 type host struct {
-	t         *testing.T
+	t         testing.TB
 	name      string // for messages
 	namespace string // as `ip netns` knows it
 	folder    string // for its files
@@ -70,7 +70,7 @@ type host struct {
 var namespaceCount atomic.Int64
 
 // newHost makes a host that has only lo.
-func newHost(t *testing.T, name string) *host {
+func newHost(t testing.TB, name string) *host {
 	t.Helper()
 	needSandbox(t)
 	h := &host{t: t, name: name, namespace: fmt.Sprintf("%s-%d", name, namespaceCount.Add(1)), folder: t.TempDir()}
@@ -88,7 +88,7 @@ func newHost(t *testing.T, name string) *host {
 }
 
 // outside is the sandbox's own namespace, which belongs to no host.
-func outside(t *testing.T) *host { return &host{t: t, name: "sandbox"} }
+func outside(t testing.TB) *host { return &host{t: t, name: "sandbox"} }
 
 // path names a file of the host's own.
 func (h *host) path(name string) string { return filepath.Join(h.folder, name) }
@@ -223,7 +223,7 @@ func (u underlay) address(n int) netip.Addr {
 }
 
 // join makes the nth host of the underlay, which plug must give an eth0.
-func (u underlay) join(t *testing.T, name string, n int, plug func(*host)) *host {
+func (u underlay) join(t testing.TB, name string, n int, plug func(*host)) *host {
 	t.Helper()
 	h := newHost(t, name)
 	plug(h)
@@ -243,7 +243,7 @@ func (h *host) configure(u underlay, n int) {
 //	a                                       b
 //	ib0  10.0.0.1 fd00::1                   ib0  10.0.0.2 fd00::2
 //	eth0 192.0.2.1 ---------- veth -------- eth0 192.0.2.2
-func twoHosts(t *testing.T, u underlay) (a, b *host) {
+func twoHosts(t testing.TB, u underlay) (a, b *host) {
 	t.Helper()
 	a = newHost(t, "a")
 	b = u.join(t, "b", 2, func(b *host) { cable(a, "eth0", b, "eth0", u.mtu) })
@@ -256,7 +256,7 @@ func twoHosts(t *testing.T, u underlay) (a, b *host) {
 //	h1 eth0 ---- port1 \
 //	h2 eth0 ---- port2 -- br0, in a namespace of its own
 //	h3 eth0 ---- port3 /
-func switchedHosts(t *testing.T, u underlay, count int) (hosts []*host, bridge *host) {
+func switchedHosts(t testing.TB, u underlay, count int) (hosts []*host, bridge *host) {
 	t.Helper()
 	bridge = newHost(t, "switch")
 	bridge.run("ip link add br0 up type bridge mcast_snooping 0")
@@ -271,7 +271,7 @@ func switchedHosts(t *testing.T, u underlay, count int) (hosts []*host, bridge *
 }
 
 // threeHosts is switchedHosts on a jumbo underlay.
-func threeHosts(t *testing.T) (a, b, c *host) {
+func threeHosts(t testing.TB) (a, b, c *host) {
 	t.Helper()
 	hosts, _ := switchedHosts(t, jumbo, 3)
 	return hosts[0], hosts[1], hosts[2]

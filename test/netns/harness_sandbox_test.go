@@ -59,7 +59,7 @@ func plainBinary() string { return os.Getenv(binaryVariable) }
 func raceBinary() string  { return cmp.Or(os.Getenv(raceBinaryVariable), plainBinary()) }
 
 // needSandbox ends a test that this machine cannot run.
-func needSandbox(t *testing.T) {
+func needSandbox(t testing.TB) {
 	t.Helper()
 	if noSandbox != nil {
 		nstest.Unavailable(t, "%v; scripts/test.sh finds the privileges", noSandbox)

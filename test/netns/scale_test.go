@@ -34,7 +34,7 @@ func (d *daemon) memory(field string) (kib int) {
 
 // mesh is a cluster in which each host has one socket, and talks to the others'.
 type mesh struct {
-	t       *testing.T
+	t       testing.TB
 	hosts   []*host
 	sockets []*net.UDPConn
 	round   byte
