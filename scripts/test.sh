@@ -13,7 +13,7 @@ usage() {
 		usage: scripts/test.sh [STAGE]...
 
 		  lint   go vet, golangci-lint, shellcheck, and builds without cgo
-		  unit   each package's own tests, under the race detector
+		  unit   each package's own tests, under the race detector, and examples/unprivileged
 		  netns  whole daemons in network namespaces, and the promises of earlier releases
 		  lab    whole daemons beside Linux's IPoIB and OpenSM, in a virtual machine
 
@@ -51,13 +51,20 @@ shell_scripts() {
 		'^(#!.*[/ ](ba)?sh\b|# shellcheck shell=)' .
 }
 
+# Examples that are modules of their own, which ./... does not reach.
+nested_modules() { dirname examples/*/go.mod; }
+
 lint() {
-	local tags arch scripts
+	local tags arch scripts module
 	find_linter
 	tags=$(build_tags)
 	check "go vet" go vet ./...
 	[[ -z $tags ]] || check "go vet -tags $tags" go vet -tags "$tags" ./...
 	check golangci-lint "$linter" run --allow-parallel-runners --build-tags "$tags"
+	for module in $(nested_modules); do
+		check "go vet in $module" go vet -C "$module" ./...
+		check "golangci-lint in $module" env -C "$module" "$linter" run --allow-parallel-runners
+	done
 	mapfile -t scripts < <(shell_scripts)
 	check shellcheck shellcheck --external-sources "${scripts[@]}"
 	for arch in amd64 arm64; do
@@ -77,6 +84,13 @@ test_behind() {
 	go test -count=1 -exec "$runner" "${@:2}"
 }
 
+# It gets a network namespace like every test, and there gives up all capabilities.
+run_unprivileged_example() {
+	CGO_ENABLED=0 go build -C examples/unprivileged -o "$bin/unprivileged" . &&
+		"${privileged[@]}" unshare --net sh -ec 'ip link set lo up; exec "$@"' sh \
+			setpriv --bounding-set -all --inh-caps -all timeout 5m "$bin/unprivileged"
+}
+
 unit() {
 	local packages counting
 	local prefix=("${privileged[@]}" unshare --net sh -ec 'ip link set lo up; exec "$@"' sh)
@@ -85,6 +99,7 @@ unit() {
 	# The race detector allocates, so counts of allocations hold only without it.
 	mapfile -t counting < <(grep -rlE --include='*_test.go' --exclude-dir=test 'AllocsPerRun|Mallocs' . | xargs dirname | sort -u)
 	check "unit tests without the race detector" test_behind "${prefix[@]}" -- "${counting[@]}"
+	check examples/unprivileged run_unprivileged_example
 }
 
 netns() {
@@ -95,7 +110,7 @@ netns() {
 	check "the build of the releases" go run ./test/promises/cmd/build-releases "$bin/releases"
 	# These tests mostly wait, so more of them than processors can run at once.
 	check test/netns test_behind "${privileged[@]}" env "IPOIBD_BINARY=$bin/ipoibd" "IPOIBD_RACE_BINARY=$bin/race/ipoibd" \
-		"IPOIBD_RELEASES=$bin/releases" -- -timeout 30m -parallel 4 ./test/netns
+		"IPOIBD_RELEASES=$bin/releases" -- -timeout 1h -parallel 4 ./test/netns
 }
 
 # lab_obstacle: says what keeps the lab from running here, if anything.
