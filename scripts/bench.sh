@@ -188,7 +188,7 @@ software_round() {
 	for link in "${links[@]:2}"; do use "$link" && record "One TCP stream, Gbit/s" "$link" tcp; done
 }
 
-# veth hands a train of UDP segments over unsplit, which no cable does.
+# veth hands a UDP GSO packet over unsegmented, which no cable does.
 part_software() {
 	heading "UDP segmentation in software" "ratio to wireguard-go"
 	for host in a b; do on $host ethtool --features eth0 tx-udp-segmentation off gro on; done

@@ -23,7 +23,7 @@ if ! isolated; then
 	isolate "$0" "$@"
 fi
 
-readonly hosts=(a b c d) lasting=(a b c) modes=(datagram connected)
+readonly hosts=(a b c d) survivors=(a b c) modes=(datagram connected)
 readonly -A number=([a]=1 [b]=2 [c]=3 [d]=4)
 readonly group=239.1.2.3 least_cycles=3
 # Memory may swing by this many KiB. For the first cycles it also climbs, as code
@@ -42,7 +42,7 @@ make_hosts() {
 		ip -n "$host" address add "192.0.2.${number[$host]}/24" dev eth0
 		ip -n "$host" link set lo up
 		ip -n "$host" link set eth0 up
-		# To nftables a train of packets on a veth would be one packet.
+		# To nftables a UDP GSO packet on a veth would count as one.
 		on "$host" ethtool -K eth0 tx-udp-segmentation off
 		save "$host" datagram
 		start "$host"
@@ -191,7 +191,7 @@ loss() {
 
 # This lasts long enough for connections to fail.
 partition() {
-	local host=${lasting[RANDOM % ${#lasting[@]}]}
+	local host=${survivors[RANDOM % ${#survivors[@]}]}
 	ip link set "port-$host" nomaster
 	sleep 2.5
 	switch_at_random
@@ -215,7 +215,7 @@ readonly row='%6s  %-4s  %12s  %11s  %10s  %11s\n'
 sample() {
 	local host resident held
 	for host in "${hosts[@]}"; do on "$host" ipoibd mode datagram >/dev/null; done
-	for host in "${lasting[@]}"; do
+	for host in "${survivors[@]}"; do
 		wait_until "$host has freed every connection's queue pair" status "$host" '.queue_pairs == 1'
 		resident=$(awk '$1 == "VmRSS:" { print $2 }' "/proc/${pid[$host]}/status")
 		# The least of a few, as the last command's connection may still be closing.
@@ -267,7 +267,7 @@ done
 
 say "$cycles cycles in $SECONDS s carried $((bytes >> 20)) MiB of TCP whole, and $datagrams datagrams, of which loss and partitions took $lost."
 grown=()
-for host in "${lasting[@]}"; do
+for host in "${survivors[@]}"; do
 	status "$host" .counters | jq -r --arg lines "$(wc -l <"$scratch/$host.log")" \
 		"\"$host: \(.mode_switches) switches, \(.connections_opened) connections opened, \(.connections_failed) failed, \(\$lines) lines of log\""
 	judge "$host" || grown+=("$host")

@@ -110,7 +110,7 @@ func TestDaemonExitsWithOneLineWhenALinkIsDeleted(t *testing.T) {
 			t.Parallel()
 			a, b := twoHosts(t, jumbo)
 			d := a.up("--mode connected")
-			b.up().endSeen = device == "eth0" // A veth takes its twin with it.
+			b.up().endSeen = device == "eth0" // A veth takes its peer with it.
 			a.awaitTransport(b.ip4, "RC")
 
 			a.run("ip link delete", device)

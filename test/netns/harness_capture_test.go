@@ -25,7 +25,7 @@ type wiretap struct {
 // tap starts to record what passes between the host and the far end of its cable.
 func (h *host) tap(far *host) *wiretap {
 	h.t.Helper()
-	// A veth would otherwise pass a train of packets on as one long one.
+	// A veth would otherwise pass a UDP GSO packet on unsegmented.
 	for _, end := range []*host{h, far} {
 		end.run("ethtool -K eth0 tx-udp-segmentation off")
 	}

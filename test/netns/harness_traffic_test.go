@@ -96,7 +96,7 @@ func (h *host) probe(to netip.AddrPort, socket *net.UDPConn) time.Duration {
 	start := time.Now()
 	sender := h.dial("udp", to)
 	eventually(h.t, func() error {
-		// An error is the news that an earlier one did not arrive.
+		// An error reports that an earlier one did not arrive.
 		_, _ = sender.Write([]byte("probe"))
 		must(h.t, socket.SetReadDeadline(time.Now().Add(pollInterval)))
 		if _, err := socket.Read(make([]byte, 1)); err != nil {

@@ -14,7 +14,7 @@ func TestOthersCanReadTheWire(t *testing.T) {
 			a, b := twoHosts(t, u)
 			tap := a.tap(b)
 			upAll([]*host{a, b})
-			// The large ping and TCP leave as trains, in which the ICRC is hardest.
+			// The large ping and TCP leave as UDP GSO packets, in which the ICRC is hardest.
 			talk := func() {
 				for _, ip := range b.ips() {
 					a.ping(ip)
