@@ -56,12 +56,36 @@ func (c *Client) publishAddress(slot int, ip netip.Addr, now time.Time, done fun
 	})
 }
 
-// withdrawAddress deletes what publishAddress recorded.
-func (c *Client) withdrawAddress(slot int, ip netip.Addr, now time.Time) {
+// withdrawAddress deletes what publishAddress recorded. It calls unanswered if the
+// record may still be there.
+func (c *Client) withdrawAddress(slot int, ip netip.Addr, now time.Time, unanswered func(time.Time)) {
 	c.submit(lane{serviceID: atsID(slot)}, now, func() *step {
 		request := mad.SA{Method: mad.Delete, Mask: withdrawMask, Record: c.atsRecord(slot, ip)}
-		// A refusal means that the record is gone already.
-		return &step{request, func(mad.SA, error, time.Time) *step { return nil }}
+		return &step{request, func(_ mad.SA, err error, now time.Time) *step {
+			if err != nil { // A refusal is no error: it means that the record is gone already.
+				unanswered(now)
+			}
+			return nil
+		}}
+	})
+}
+
+// findSlot looks for this port's own record of an address. The slot is -1 unless
+// there is exactly one.
+func (c *Client) findSlot(ip netip.Addr, now time.Time, done func(slot int, err error, now time.Time)) {
+	c.submit(lane{}, now, func() *step {
+		request := mad.SA{Method: mad.Get, Mask: lookupMask | mad.ServiceGID, Record: c.atsRecord(0, ip)}
+		return &step{request, func(answer mad.SA, err error, now time.Time) *step {
+			slot := -1
+			if err == nil && answer.Status == 0 {
+				id := answer.Record.(mad.ServiceRecord).ID
+				if n := int((id - atsFirstID) % addressSlots); atsID(n) == id {
+					slot = n
+				}
+			}
+			done(slot, err, now)
+			return nil
+		}}
 	})
 }
 

@@ -163,7 +163,7 @@ func TestAddressTranslation(t *testing.T) {
 
 		var published outcome[bool]
 		a.publishAddress(test.slot, ip, a.now, func(err error, now time.Time) { published.done(true, err, now) })
-		a.withdrawAddress(test.slot, ip, a.now)
+		a.withdrawAddress(test.slot, ip, a.now, func(time.Time) { t.Error("the withdrawal had no answer") })
 		for _, want := range []mad.SA{{Method: mad.Set, Mask: 0x7ffff7}, {Method: mad.Delete, Mask: 0x7fffc7}} {
 			r := a.take()
 			if r.Method != want.Method || r.Mask != want.Mask || r.Record != record {

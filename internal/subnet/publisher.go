@@ -20,6 +20,9 @@ type Publisher struct {
 	addresses map[netip.Addr]*published
 	unplaced  walk.List[*published] // those without a slot, oldest first
 	slots     [addressSlots]*published
+	// lingering holds the addresses of records that are still to be withdrawn.
+	// Records have no lease, so they would stay for ever.
+	lingering [addressSlots]netip.Addr
 
 	enabled bool // records are wanted
 	online  bool // the administrator can be reached
@@ -27,11 +30,12 @@ type Publisher struct {
 }
 
 type published struct {
-	ip      netip.Addr
-	holders int  // calls of Add that no Remove has undone
-	current bool // its record was sent, and is not known to be lost
-	warned  bool
-	waiting walk.Node[*published]
+	ip       netip.Addr
+	holders  int  // calls of Add that no Remove has undone
+	current  bool // its record was sent, and is not known to be lost
+	searched bool // the administrator has said whether it had a record already
+	warned   bool
+	waiting  walk.Node[*published]
 }
 
 // NewPublisher returns a Publisher that is disabled and offline.
@@ -100,6 +104,8 @@ func (p *Publisher) Tick(now time.Time) {
 	for slot, a := range p.slots {
 		if a != nil && (a.holders == 0 || !p.enabled) {
 			p.vacate(slot, now)
+		} else if a == nil && p.lingering[slot].IsValid() {
+			p.withdraw(slot, p.lingering[slot], now)
 		}
 	}
 	if !p.enabled {
@@ -123,19 +129,48 @@ func (p *Publisher) Tick(now time.Time) {
 
 func (p *Publisher) vacate(slot int, now time.Time) {
 	a := p.slots[slot]
-	p.client.withdrawAddress(slot, a.ip, now)
+	p.withdraw(slot, a.ip, now)
 	p.slots[slot], a.current = nil, false
 	if a.holders > 0 {
 		p.unplaced.PushBack(&a.waiting, a)
 	}
 }
 
+func (p *Publisher) withdraw(slot int, ip netip.Addr, now time.Time) {
+	p.lingering[slot] = netip.Addr{}
+	p.client.withdrawAddress(slot, ip, now, func(now time.Time) {
+		p.lingering[slot], p.dueAt = ip, when.Earliest(p.dueAt, now.Add(publishRetry))
+	})
+}
+
 func (p *Publisher) publish(slot int, a *published, now time.Time) {
-	a.current = true
+	if a.current = true; !a.searched {
+		p.search(a, now)
+		return
+	}
 	p.client.publishAddress(slot, a.ip, now, func(err error, now time.Time) {
 		if err != nil {
-			p.log.Warn("publishing a service record failed", "ip", a.ip, "error", err)
-			a.current, p.dueAt = false, when.Earliest(p.dueAt, now.Add(publishRetry))
+			p.retry(a, err, now)
 		}
 	})
+}
+
+// search finds the record that a killed daemon may have left in another slot. With
+// two records of an address, every lookup of it would fail.
+func (p *Publisher) search(a *published, now time.Time) {
+	p.client.findSlot(a.ip, now, func(slot int, err error, now time.Time) {
+		if err != nil {
+			p.retry(a, err, now)
+			return
+		}
+		if slot >= 0 {
+			p.lingering[slot] = a.ip
+		}
+		a.searched, a.current, p.dueAt = true, false, when.Past
+	})
+}
+
+func (p *Publisher) retry(a *published, err error, now time.Time) {
+	p.log.Warn("publishing a service record failed", "ip", a.ip, "error", err)
+	a.current, p.dueAt = false, when.Earliest(p.dueAt, now.Add(publishRetry))
 }
