@@ -19,6 +19,8 @@ type Route struct {
 	changed   func(time.Time)
 	closed    bool
 	refusals  int // in a row
+	// heardLID is the source of a packet that came while the path was asked for.
+	heardLID wire.LID
 }
 
 // NewRoute returns a route that asks for its path when first prepared. changed
@@ -45,8 +47,22 @@ func (r *Route) Refresh(now time.Time) {
 	}
 }
 
+// HeardFrom takes the LID that one of the peer's packets came from, and asks for
+// the path again if that leads elsewhere. An answer that is on its way may be
+// older than the packet, so it is compared when it comes.
+func (r *Route) HeardFrom(lid wire.LID, now time.Time) {
+	switch {
+	case lid == 0:
+	case r.asking:
+		r.heardLID = lid
+	case r.address != nil && lid != r.path.DLID:
+		r.Refresh(now)
+	}
+}
+
 func (r *Route) answered(path verbs.Path, err error, now time.Time) {
-	if r.asking = false; r.closed {
+	heard := r.heardLID
+	if r.asking, r.heardLID = false, 0; r.closed {
 		return
 	}
 	if err == nil {
@@ -54,6 +70,7 @@ func (r *Route) answered(path verbs.Path, err error, now time.Time) {
 	}
 	if err == nil {
 		r.refusals = 0
+		r.HeardFrom(heard, now)
 	} else {
 		r.transport.cfg.Log.Debug("no path to a peer", "peer", r.to, "error", err)
 		r.fail(r.transport, err, stats.DropNoPath, now)

@@ -154,9 +154,7 @@ func (t *Table) Heard(station wire.Station, from verbs.Source, now time.Time) {
 	if p == nil {
 		return
 	}
-	if p.route.Lane() != nil && from.LID != 0 && from.LID != p.route.Path().DLID {
-		p.route.Refresh(now)
-	}
+	p.route.HeardFrom(from.LID, now)
 	if station != p.station {
 		p.station = station
 		p.forgetFailures()
