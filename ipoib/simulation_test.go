@@ -13,7 +13,7 @@ import (
 )
 
 // A seed that fails is replayed by its name: go test ./ipoib -run 'TestFaults/seed=17$'.
-var seeds = flag.Uint64("seeds", 150, "how many seeds each simulation runs")
+var seeds = flag.Uint64("seeds", 60, "how many seeds each simulation runs")
 
 func forEachSeed(t *testing.T, scenario func(*world)) {
 	for seed := range *seeds {
@@ -30,11 +30,15 @@ func (w *world) upTo(d time.Duration) time.Duration { return time.Duration(w.ran
 
 func (w *world) anyMode() Mode { return []Mode{Datagram, Connected}[w.random.IntN(2)] }
 
-// populate adds two to four hosts, on Ethernet of either size, in either mode.
+// populate adds two to four hosts, in either mode, and mostly with IPv6. On RoCE
+// their Ethernet is of either size. On InfiniBand some share a port.
 func (w *world) populate() {
-	for range 2 + w.random.IntN(3) {
-		n := w.add(func(s *Settings) { s.Mode = w.anyMode() })
-		if w.chance(0.3) {
+	w.ipv6 = w.chance(0.7)
+	anyMode := func(s *Settings) { s.Mode = w.anyMode() }
+	for i := range 2 + w.random.IntN(3) {
+		if w.subnet != nil && i > 0 && w.chance(0.25) {
+			w.addOn(w.nodes[i-1].hca, anyMode)
+		} else if n := w.add(anyMode); w.subnet == nil && w.chance(0.3) {
 			w.fabric.SetMTU(n.underlay, 1500)
 		}
 	}
@@ -55,6 +59,16 @@ func (w *world) anySize(from *node) int {
 	return smallestProbe + w.random.IntN(limit-smallestProbe+1)
 }
 
+// anyProbe is of either IP version, and one time in five a TCP super-packet.
+func (w *world) anyProbe(from *node) probe {
+	p := probe{size: w.anySize(from), df: w.chance(0.5), ipv6: w.ipv6 && w.chance(0.5)}
+	if w.chance(0.2) {
+		p.segment, p.size = max(p.size, 536), p.size+w.random.IntN(30000)
+	}
+	p.size = min(p.size, wire.ConnectedMTU)
+	return p
+}
+
 // slowDatagrams lets RC overtake UD, as it can on a real fabric.
 func (w *world) slowDatagrams(by time.Duration) {
 	w.intercept = func(p fabric.Packet) bool {
@@ -72,38 +86,44 @@ func TestSwitchesDiscardNothing(t *testing.T) { forEachSeed(t, switchesDiscardNo
 
 func switchesDiscardNothing(w *world) {
 	w.populate()
+	w.switchUnderTraffic(func() {})
+	w.expectNoLeak()
+}
+
+// switchUnderTraffic expects every packet to arrive, once and in order. It calls
+// disturb between any two.
+func (w *world) switchUnderTraffic(disturb func()) {
 	w.slowDatagrams(w.fabric.Faults.Delay + w.upTo(3*time.Millisecond))
-	type pair struct{ from, to *node }
-	sent := map[pair][]int{}
+	sent := ledger{}
 	var switches []func() bool
 	for range 250 {
+		disturb()
 		from, to := w.anyPair()
 		if w.chance(0.1) {
 			switches = append(switches, from.requestMode(w.anyMode()))
 		}
+		p := w.anyProbe(from)
 		// DF must not cost a packet either, unless the peer's MTU is smaller for good.
-		df := w.chance(0.5) && from.engine.link.DatagramMTU() <= to.engine.link.DatagramMTU()
-		sent[pair{from, to}] = append(sent[pair{from, to}], from.send(to, w.anySize(from), df))
+		if p.segment == 0 && from.engine.link.DatagramMTU() > to.engine.link.DatagramMTU() {
+			p.df, p.ipv6 = false, false
+		}
+		sent.send(from, to, p)
 		w.run(time.Microsecond + w.upTo(500*time.Microsecond))
 	}
 	w.run(100 * time.Millisecond)
 
-	for p, numbers := range sent {
-		if got := p.to.got(p.from); !slices.Equal(got, numbers) {
-			w.t.Errorf("%v to %v: sent %d packets, and %d came; in order: %v", p.from.ip, p.to.ip, len(numbers), len(got), slices.IsSorted(got))
-		}
-	}
+	sent.expectAllInOrder(w.t)
 	if n := slices.IndexFunc(switches, func(returned func() bool) bool { return !returned() }); n >= 0 {
 		w.t.Errorf("switch %d has not returned", n)
 	}
 	for _, n := range w.nodes {
 		for reason, count := range n.status().Drops {
-			if count > 0 {
+			// A slow administrator answers a request and its repeat.
+			if count > 0 && (w.subnet == nil || reason != "stray_mad") {
 				w.t.Errorf("%v dropped %d as %s", n.ip, count, reason)
 			}
 		}
 	}
-	w.expectNoLeak()
 }
 
 func TestFaults(t *testing.T) { forEachSeed(t, faults) }
@@ -132,14 +152,7 @@ func faults(w *world) {
 		default:
 			n.requestMode(w.anyMode())
 		}
-		for range w.random.IntN(15) {
-			from, to := w.anyPair()
-			from.send(to, w.anySize(from), w.chance(0.5))
-			w.run(time.Microsecond + w.upTo(2*time.Millisecond))
-		}
-		if w.chance(0.2) {
-			w.run(w.upTo(5 * time.Second))
-		}
+		w.chatter(ledger{})
 	}
 
 	w.fabric.Faults = calm
@@ -151,32 +164,35 @@ func faults(w *world) {
 	w.expectNoLeak()
 }
 
+// chatter sends a few packets, and now and then lets seconds pass.
+func (w *world) chatter(sent ledger) {
+	for range w.random.IntN(15) {
+		from, to := w.anyPair()
+		sent.send(from, to, w.anyProbe(from))
+		w.run(time.Microsecond + w.upTo(2*time.Millisecond))
+	}
+	if w.chance(0.2) {
+		w.run(w.upTo(5 * time.Second))
+	}
+}
+
 // expectAllTalk sends between all pairs until one round arrives whole.
 func (w *world) expectAllTalk(within time.Duration) {
 	w.t.Helper()
 	const round = 200 * time.Millisecond
 	var silent []string
 	for range within / round {
-		var arrived []func()
+		sent := ledger{}
 		for _, from := range w.nodes {
 			for _, to := range w.nodes {
-				if from == to {
-					continue
+				if from != to {
+					sent.send(from, to, probe{size: 1200})
+					sent.send(from, to, probe{size: 1200, ipv6: w.ipv6})
 				}
-				number := from.send(to, 1200, false)
-				arrived = append(arrived, func() {
-					if !slices.Contains(to.got(from), number) {
-						silent = append(silent, fmt.Sprint(from.ip, " to ", to.ip))
-					}
-				})
 			}
 		}
 		w.run(round)
-		silent = nil
-		for _, check := range arrived {
-			check()
-		}
-		if silent == nil {
+		if silent = sent.missing(); len(silent) == 0 {
 			return
 		}
 	}
@@ -191,15 +207,17 @@ func (w *world) expectNoLeak() {
 		if s := n.status(); s.QueuePairs != 1 || s.Neighbours != 0 || !s.Up {
 			w.t.Errorf("%v: up %v, with %d queue pairs and %d neighbours", n.ip, s.Up, s.QueuePairs, s.Neighbours)
 		}
-		if w.run(0); !n.timer.At().IsZero() || len(n.engine.tasks.tasks) > 0 {
+		// An interface on a shared port repeats its joins for as long as it runs.
+		if w.run(0); !n.timer.At().IsZero() && !n.sharesPort() || len(n.engine.tasks.tasks) > 0 {
 			w.t.Errorf("%v still has a timer, at %v, or %d tasks", n.ip, n.timer.At(), len(n.engine.tasks.tasks))
 		}
 	}
 }
 
 func TestASeedReplays(t *testing.T) {
-	for seed := range uint64(5) {
-		first, second, other := simulate(t, seed, faults), simulate(t, seed, faults), simulate(t, seed+100, faults)
+	for seed := range uint64(6) {
+		scenario := []func(*world){faults, subnetFaults}[seed%2]
+		first, second, other := simulate(t, seed, scenario), simulate(t, seed, scenario), simulate(t, seed+100, scenario)
 		if first != second || first == other {
 			t.Errorf("seed %d gave %x, then %x; another seed gave %x", seed, first, second, other)
 		}

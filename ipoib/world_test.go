@@ -15,6 +15,7 @@ import (
 	"ipoibd/internal/host/ip"
 	"ipoibd/internal/stats"
 	"ipoibd/internal/verbs"
+	"ipoibd/internal/verbs/ibsim"
 	"ipoibd/internal/verbs/soft/fabric"
 	"ipoibd/internal/when"
 )
@@ -26,6 +27,8 @@ type world struct {
 	t       *testing.T
 	random  *rand.Rand
 	fabric  *fabric.Fabric
+	subnet  *ibsim.Subnet // if set, new nodes are on InfiniBand
+	ipv6    bool          // new nodes have IPv6 too
 	nodes   []*node
 	byAddr  map[netip.Addr]*node
 	due     when.Queue[*node]
@@ -117,7 +120,9 @@ func (w *world) call(call func()) {
 type node struct {
 	world    *world
 	underlay netip.Addr
+	hca      *ibsim.HCA // nil on RoCE
 	ip       netip.Addr
+	ip6      netip.Addr // zero with IPv6 off
 	settings Settings
 	*Interface
 	host    *simHost // new at each start
@@ -136,12 +141,23 @@ type node struct {
 	around func(turn func())
 }
 
+// add starts a host with a port of its own.
 func (w *world) add(tune ...func(*Settings)) *node {
+	if w.subnet != nil {
+		return w.addOn(w.subnet.AddHCA(), tune...)
+	}
+	return w.addOn(nil, tune...)
+}
+
+func (w *world) addOn(hca *ibsim.HCA, tune ...func(*Settings)) *node {
 	number := len(w.nodes) + 1
 	n := &node{
-		world: w, settings: DefaultSettings(),
+		world: w, hca: hca, settings: DefaultSettings(),
 		underlay: netip.AddrFrom4([4]byte{10, 0, byte(number >> 8), byte(number)}),
 		ip:       netip.AddrFrom4([4]byte{172, 16, byte(number >> 8), byte(number)}),
+	}
+	if w.ipv6 {
+		n.ip6 = netip.AddrFrom16([16]byte{0: 0xfd, 14: byte(number >> 8), 15: byte(number)})
 	}
 	for _, change := range tune {
 		change(&n.settings)
@@ -151,15 +167,25 @@ func (w *world) add(tune ...func(*Settings)) *node {
 	return n
 }
 
+func (n *node) openPort() (verbs.Port, error) {
+	if n.hca != nil {
+		return n.hca.Open(n.underlay)
+	}
+	return n.world.fabric.Port(n.underlay)
+}
+
 func (n *node) start() {
 	w := n.world
-	port, err := w.fabric.Port(n.underlay)
+	port, err := n.openPort()
 	if err != nil {
 		w.t.Fatal(err)
 	}
 	counters := new(stats.Set)
 	n.host = newSimHost(n, counters)
 	config := Config{Name: "ib0", Addresses: []netip.Prefix{netip.PrefixFrom(n.ip, 16)}, Settings: &n.settings}
+	if n.ip6.IsValid() {
+		config.Addresses = append(config.Addresses, netip.PrefixFrom(n.ip6, 64))
+	}
 	random := rand.New(rand.NewPCG(w.random.Uint64(), 0))
 	n.adapter = &simAdapter{Port: port}
 	e, err := newEngine(&config, parts{

@@ -60,6 +60,9 @@ func New(f *fabric.Fabric, seed uint64) *Subnet {
 // StopManager silences the administrator. The switches go on forwarding.
 func (s *Subnet) StopManager() { s.stopped = true }
 
+// ManagerStopped reports whether no manager has started since StopManager.
+func (s *Subnet) ManagerStopped() bool { return s.stopped }
+
 // RestartManager starts a manager that knows no membership and no service record,
 // and that asks every port to register again.
 func (s *Subnet) RestartManager() {
