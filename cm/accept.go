@@ -140,7 +140,7 @@ func (m *Manager) discard(c *Conn, now time.Time) {
 	m.apply(c, c.machine.abandon(mad.RejectTimeout), now)
 }
 
-// noteData looks whether anything has arrived since the last look.
+// noteData checks whether the queue pair has received anything since the last call.
 func (m *Manager) noteData(c *Conn, now time.Time) {
 	c.checkedAt = now
 	if received := c.qp.Received(); received != c.received {

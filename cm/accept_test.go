@@ -139,7 +139,7 @@ func TestLimitHoldsInEachDirection(t *testing.T) {
 }
 
 func TestPeerThatSwitchesModeHundredsOfTimesASecond(t *testing.T) {
-	for name, lost := range map[string]string{"and says so": "", "and is not heard closing": "DREQ"} {
+	for name, lost := range map[string]string{"and says so": "", "and its DREQ is lost": "DREQ"} {
 		t.Run(name, func(t *testing.T) {
 			everywhere(t, func(t *testing.T, f *fabric, a, b *host) {
 				a.reuseQPNs = lost == ""

@@ -100,26 +100,26 @@ func (m *Manager) connect(c *Conn, in mad.CM, now time.Time) mad.Body {
 func (m *Manager) settleDialled(c *Conn, now time.Time) {
 	switch {
 	case c.machine.state != closed || c.err != nil:
-	case m.mend(c):
+	case m.adjustForRetry(c):
 		m.request(c, now)
 	default:
 		m.fail(c, c.machine.cause)
 	}
 }
 
-// mend changes whatever the peer objected to, and reports whether it could.
-func (m *Manager) mend(c *Conn) bool {
+// adjustForRetry changes the parameter that a REJ named, and reports whether it could.
+func (m *Manager) adjustForRetry(c *Conn) bool {
 	var reason rejection
 	if !errors.As(c.machine.cause, &reason) {
 		return false
 	}
 	switch mad.Reason(reason) {
 	case mad.RejectMTU:
-		// RoCE has no administrator to know that the peer's MTU is smaller.
+		// RoCE has no SA to report that the peer's MTU is smaller.
 		c.route.path.MTU = mad.MTUBytes(mad.MTUCode(c.route.path.MTU - 1))
 		return c.route.path.MTU != 0
 	case mad.RejectStale:
-		// The peer has dropped the old connection, but may shun its number for a while.
+		// The peer has dropped the old connection, but may hold its QPN in time-wait.
 		c.staleRetries++
 		return c.staleRetries <= maxStaleRetries && m.renewQP(c) == nil
 	}

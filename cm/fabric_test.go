@@ -356,7 +356,7 @@ func (h *host) tryDial(to *host) (*dialling, error) {
 	var err error
 	d.Conn, err = h.Manager.Dial(wire.ID{GID: to.info.GID, QPN: to.udQPN}, h.pathTo(to), h.fabric.via, h.fabric.now, func(time.Time) {
 		if d.changes++; d.Conn == nil || d.released || !d.Ready() && d.Err() == nil {
-			h.fabric.t.Error("the owner was called with nothing to hear")
+			h.fabric.t.Error("the owner was called with no change to report")
 		}
 	})
 	if err == nil {
@@ -374,12 +374,12 @@ func (h *host) dial(to *host) *dialling {
 	return d
 }
 
-// outcome dials, and waits until the owner hears of the result.
+// outcome dials, and waits until the owner is told the result.
 func (h *host) outcome(to *host) *dialling {
 	h.fabric.t.Helper()
 	d := h.dial(to)
 	if !h.fabric.runUntil(2*time.Minute, func() bool { return d.changes > 0 }) {
-		h.fabric.t.Fatal("the owner never heard")
+		h.fabric.t.Fatal("the owner was never told")
 	}
 	return d
 }

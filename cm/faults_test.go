@@ -92,7 +92,7 @@ func TestAbandonedHandshakeSurvivesAnyOneFault(t *testing.T) {
 		c.Close(f.now)
 		f.run(time.Second)
 		if b.wantQueuePairs(0); c.changes != 0 {
-			t.Error("the owner heard of its own Close")
+			t.Error("the owner was told of its own Close")
 		}
 		b.wantCount(stats.ConnectionsAccepted, 0)
 	})
@@ -181,7 +181,7 @@ func storm(t *testing.T, seed uint64) string {
 		h.SetPolicy(defaultPolicy)
 		for _, c := range h.conns {
 			if !c.released && (c.changes < 1 || c.changes > 2) {
-				t.Errorf("an owner at host %d heard %d times, last of %v", i, c.changes, c.Err())
+				t.Errorf("an owner at host %d was told %d times, last of %v", i, c.changes, c.Err())
 			}
 			c.Close(f.now)
 		}

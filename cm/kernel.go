@@ -8,9 +8,9 @@ import (
 	"ipoibd/internal/verbs"
 )
 
-// kernelPatience lets the kernel repeat a REQ, which takes it over 4 s. Left
+// kernelTimeout lets the kernel repeat a REQ, which takes it over 4 s. Left
 // alone it would go on for more than a minute.
-const kernelPatience = 10 * time.Second
+const kernelTimeout = 10 * time.Second
 
 func (m *Manager) dialKernel(c *Conn, now time.Time) error {
 	qp, err := m.config.Endpoint.Dial(c.route.path, serviceID(c.route.qpn), m.private().Marshal())
@@ -18,7 +18,7 @@ func (m *Manager) dialKernel(c *Conn, now time.Time) error {
 		return err
 	}
 	m.holdQP(c, qp)
-	m.timers.Set(&c.timer, c, now.Add(kernelPatience))
+	m.timers.Set(&c.timer, c, now.Add(kernelTimeout))
 	return nil
 }
 
@@ -44,5 +44,5 @@ func (m *Manager) kernelEvent(c *Conn, e verbs.Event) {
 }
 
 func (m *Manager) kernelSilent(c *Conn) {
-	m.fail(c, fmt.Errorf("%w to the kernel's connection request in %v", ErrNoAnswer, kernelPatience))
+	m.fail(c, fmt.Errorf("%w to the kernel's connection request in %v", ErrNoAnswer, kernelTimeout))
 }

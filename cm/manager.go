@@ -24,7 +24,7 @@ type Config struct {
 	// Agent carries QP1's messages. It is nil where the class is not ours.
 	Agent verbs.Agent
 	// SendDatagram frames a message and sends it to a peer's UD queue pair. On
-	// InfiniBand, the path of an answer to a stranger may have a DLID only.
+	// InfiniBand, the path of an answer to an unknown peer may have only a DLID.
 	SendDatagram func(path verbs.Path, qpn wire.QPN, mad []byte) error
 
 	Stats *stats.Set
@@ -131,7 +131,7 @@ func (m *Manager) Tick(now time.Time) {
 	m.tellOwners(now)
 }
 
-// HandleEvent takes the endpoint's news of connections, and ignores the rest.
+// HandleEvent takes the endpoint's connection events, and ignores the rest.
 func (m *Manager) HandleEvent(e verbs.Event, now time.Time) {
 	c := m.byQP[e.Conn]
 	switch {
@@ -223,8 +223,8 @@ func (m *Manager) handleUnknown(in mad.CM, source route, now time.Time) {
 	}
 }
 
-// disown tells a peer that would otherwise keep asking that there is no such
-// connection here.
+// disown answers a message for an unknown connection, so that the peer stops
+// retransmitting it.
 func (m *Manager) disown(in mad.CM, source route) {
 	switch in.Body.(type) {
 	case mad.REP:
@@ -259,7 +259,7 @@ func (m *Manager) schedule(c *Conn) {
 	m.timers.Set(&c.timer, c, deadline)
 }
 
-// start gives a connection a fresh machine, with an ID that no late message can bear.
+// start gives a connection a fresh machine, with an ID that is not in time-wait.
 func (m *Manager) start(c *Conn, tid uint64) {
 	var id uint32
 	for id == 0 || m.byID[id] != nil || m.timeWait.usesID(id) {
@@ -277,7 +277,7 @@ func (m *Manager) start(c *Conn, tid uint64) {
 	m.byID[id] = c
 }
 
-// retire swaps a closed machine for a stub.
+// retire replaces a closed machine with a time-wait entry.
 func (m *Manager) retire(c *Conn, now time.Time) {
 	if m.byID[c.machine.localID] != c {
 		return
@@ -290,21 +290,21 @@ func (m *Manager) retire(c *Conn, now time.Time) {
 }
 
 // endStale ends the connection, if there is one, to a queue pair that a new
-// handshake names: the peer has forgotten it. It reports whether that came as
-// a surprise.
+// handshake names: the peer has forgotten it. It reports whether the
+// connection was still thought to be open.
 func (m *Manager) endStale(key peerQP, now time.Time) bool {
 	old := m.byPeerQP[key]
 	if old == nil {
 		return false
 	}
-	surprise := !old.machine.ending()
+	wasOpen := !old.machine.ending()
 	if old.machine.accepted {
 		m.discard(old, now)
 	} else {
 		m.fail(old, errStale)
 		m.apply(old, old.machine.abandon(mad.RejectStale), now)
 	}
-	return surprise
+	return wasOpen
 }
 
 func (m *Manager) holdQP(c *Conn, qp verbs.Conn) { c.qp, m.byQP[qp] = qp, c }

@@ -12,11 +12,6 @@ import (
 // Channel says how a connection's messages travel.
 type Channel uint8
 
-// Carrier is the former name of Channel.
-//
-// Deprecated: Use Channel.
-type Carrier = Channel
-
 const (
 	// QP1 is the standard way, open to whoever owns the port's CM class.
 	QP1 Channel = iota + 1
@@ -127,7 +122,7 @@ func (m *Manager) carries(via Channel) bool {
 	return via == QP1 && m.config.Agent != nil || via == Datagram && m.config.SendDatagram != nil
 }
 
-// send treats a failure as a loss on the way, which the retries make good.
+// send treats a failure as packet loss, which retransmission recovers.
 func (m *Manager) send(to route, message mad.CM) {
 	var err error
 	switch {

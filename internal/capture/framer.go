@@ -1,4 +1,4 @@
-// Package capture dresses messages up as packets that Wireshark can decode.
+// Package capture frames messages as packets that Wireshark can decode.
 //
 // The daemon sees whole messages and not the wire, so the frames are a
 // reconstruction: payloads, addresses and keys are real, sequence numbers and MAC

@@ -155,7 +155,7 @@ type MAD struct {
 	Source Source
 }
 
-// Event is news of the port or of a connection that has not been closed.
+// Event reports a change of the port, or of a connection that has not been closed.
 type Event struct {
 	Kind    EventKind
 	Conn    Conn

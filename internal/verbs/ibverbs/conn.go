@@ -14,9 +14,9 @@ import (
 )
 
 const (
-	// A sender that finds no buffer waits as long as we tell it to. Where it
-	// retries without end, that is 0.64 ms. Otherwise its few tries must outlast
-	// a spell in which this process is not scheduled, and it is 41 ms.
+	// After an RNR NAK, a sender waits for our RNR timer. That is 0.64 ms if it
+	// retries without end. Otherwise it is 41 ms, so that its few retries outlast
+	// a period in which this process is not scheduled.
 	shortRNRTimer  = 12
 	longRNRTimer   = 24
 	endlessRetries = 7
@@ -30,13 +30,13 @@ type conn struct {
 	sendQueue
 	number   wire.QPN
 	share    slab.Share
-	ring     *ring // nil with a shared receive queue, and on the sending side
+	ring     *ring // nil with an SRQ, and on the sending side
 	received uint64
 	dial     *dial // nil unless the kernel makes the handshake
 
 	connected, sends bool
 	closed           bool
-	lastReceive      bool              // it takes no more from the shared receive queue
+	lastWQEReached   bool              // "last WQE reached": it takes no more from the SRQ
 	timer            when.Timer[*conn] // in endpoint.flushing
 	giveUp           time.Time         // set by the first Poll after Close
 	drained          uint64            // the receive queue's mark once it has flushed

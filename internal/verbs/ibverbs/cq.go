@@ -16,8 +16,8 @@ type completionQueue struct {
 	room    ibv.Completions
 	armed   bool
 	unacked int
-	// progress counts completions polled, and jumps by size whenever the queue
-	// is found empty. Once it has grown by size, all that the queue held is out.
+	// progress counts CQEs polled, and jumps by size whenever the CQ is found
+	// empty. Once it has grown by size, every CQE that was queued has been polled.
 	progress uint64
 }
 
@@ -26,7 +26,7 @@ func (e *endpoint) newCQ(size int, spread uint32) (completionQueue, error) {
 	return completionQueue{handle: handle, size: size, room: ibv.NewCompletions(batchLen)}, err
 }
 
-// mark returns the progress at which the queue's present contents are out.
+// mark returns the progress at which the CQEs now queued will have been polled.
 func (q *completionQueue) mark() uint64 { return q.progress + uint64(q.size) }
 
 func (q *completionQueue) passed(mark uint64) bool { return q.progress >= mark }

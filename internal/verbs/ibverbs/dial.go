@@ -77,8 +77,8 @@ func (e *endpoint) Dial(path verbs.Path, serviceID uint64, private []byte) (verb
 	return c, nil
 }
 
-// hangUp has the kernel tell the peer, whatever stage the handshake is at.
-func (c *conn) hangUp() {
+// disconnect has the kernel send the REJ or DREQ that the handshake's stage needs.
+func (c *conn) disconnect() {
 	if c.dial != nil {
 		_ = c.e.ucma.Destroy(c.dial.id)
 		delete(c.e.dialed, c.dial.id)

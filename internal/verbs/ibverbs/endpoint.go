@@ -185,7 +185,7 @@ func (e *endpoint) Poll(ready uint, now time.Time) *verbs.Batch {
 // startAgain is the remedy for an adapter that failed or was removed.
 const startAgain = "start again once `ipoibd ports` shows it"
 
-// die gives the adapter up. Only closing works afterwards.
+// die records a fatal error of the adapter. Only closing works afterwards.
 func (e *endpoint) die(cause error) {
 	if e.dead == nil {
 		e.dead = fmt.Errorf("%s has failed: %w; %s", e.port, cause, startAgain)
@@ -224,7 +224,7 @@ func (e *endpoint) Close() error {
 	return errors.Join(errs...)
 }
 
-// awaitDatagrams gives farewells, such as a DREQ, a moment to leave the port.
+// awaitDatagrams waits briefly for the last datagrams, such as DREQs, to be sent.
 func (e *endpoint) awaitDatagrams() {
 	e.Flush(e.now)
 	for tries := 100; tries > 0 && e.dead == nil && e.ud.length > 0 && !e.ud.broken; tries-- {

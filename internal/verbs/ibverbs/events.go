@@ -10,7 +10,7 @@ import (
 	"ipoibd/internal/verbs/ibverbs/ibv"
 )
 
-// readDeviceEvents handles a batch of asynchronous events. A burst of news about
+// readDeviceEvents handles a batch of asynchronous events. A burst of events about
 // the port becomes one event of each kind.
 func (e *endpoint) readDeviceEvents() {
 	var changed, reregister bool
@@ -61,7 +61,7 @@ func (e *endpoint) queuePairStopped(event ibv.Event) {
 		e.breakDatagramQP()
 	case c == nil:
 	case event.Kind == ibv.EventLastWQEReached:
-		c.lastReceive = true
+		c.lastWQEReached = true
 		// A failed send tells the cause, and which messages arrived before it.
 		e.reapSends()
 		c.fail(errors.New("the adapter stopped the queue pair"))

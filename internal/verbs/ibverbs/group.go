@@ -55,7 +55,7 @@ func (e *endpoint) Attach(path verbs.Path) error {
 }
 
 // explainAttach adds the remedy for a driver that has no multicast at all, such
-// as bnxt_re, hns or qedr. The number for that has changed over the years.
+// as bnxt_re, hns or qedr. The errno for that differs between kernels.
 func (p *port) explainAttach(group wire.GID, err error) error {
 	if errors.Is(err, unix.EOPNOTSUPP) || errors.Is(err, unix.ENOSYS) {
 		return fmt.Errorf("the driver of %s has no multicast, which IPoIB needs; choose another device, or an underlay for the embedded adapter", p)

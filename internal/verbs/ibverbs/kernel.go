@@ -11,7 +11,7 @@ import (
 )
 
 // hasKernelIPoIB reports whether the kernel has an IPoIB interface on a port.
-// In doubt it says yes, which costs only a membership that outlives us.
+// If it cannot tell it says yes, which at worst leaves a membership behind at exit.
 func hasKernelIPoIB(device string, port wire.GUID) bool {
 	if len(kernelInterfaces(port)) > 0 {
 		return true

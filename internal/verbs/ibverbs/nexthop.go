@@ -22,7 +22,7 @@ const (
 	// A host on the link answers well within hopPolls × hopPoll.
 	hopPoll  = 200 * time.Microsecond
 	hopPolls = 15
-	// hopPause follows a wait in vain. It bounds the share of time that any
+	// hopPause follows a wait that timed out. It bounds the share of time that any
 	// number of dead peers can take.
 	hopPause = 250 * time.Millisecond
 
@@ -54,7 +54,7 @@ func (h *nextHops) check(link int, from, to netip.Addr, now time.Time) error {
 	switch state := neighbourState(hop); {
 	case state&hopKnown != 0:
 		return nil
-	case state == netlink.NUD_INCOMPLETE: // it has had its moment
+	case state == netlink.NUD_INCOMPLETE: // we have already waited for it
 		return errSilentHop
 	case !solicit(hop):
 		return nil

@@ -34,7 +34,7 @@ type ring struct {
 	qp        ibv.QP
 	srq       ibv.SRQ
 	// serial is the upper half of each request's ID. It changes with every
-	// start, which unmasks the completions that a reset has left behind.
+	// start, which identifies the stale CQEs that a reset has left behind.
 	serial  uint32
 	posted  int
 	used    []uint32 // completed, and perhaps lent to the caller
@@ -156,7 +156,7 @@ func (e *endpoint) receive() {
 	}
 }
 
-// take returns the buffer that a completion has filled, or nil if it is stale.
+// take returns the buffer that a CQE names, or nil if it is stale.
 func (e *endpoint) take(r *ring, wc *ibv.Completion) []byte {
 	if r == nil || r.serial != uint32(wc.ID>>32) {
 		return nil

@@ -11,13 +11,13 @@ import (
 )
 
 const (
-	// The last send of each list asks for a completion, so a queue always
-	// drains. So does one in every so many sends or bytes, so that room comes
-	// back while a long list is still leaving.
+	// The last send of each list is signalled, so a queue always drains. So is
+	// one in every so many sends or bytes, so that slots are freed while a long
+	// list is still being sent.
 	signalSends = 32
 	signalBytes = 512 << 10
 
-	// reapDelay is how long completions may lie unread while nobody waits for
+	// reapDelay is how long CQEs may lie unread while nobody waits for
 	// them. The next turn usually comes sooner, and that saves an interrupt.
 	reapDelay = 10 * time.Millisecond
 )
@@ -39,8 +39,8 @@ type sending struct {
 // request is a message from Send until its completion.
 type request struct {
 	slab.Message
-	// wrID has the index below a serial number, which unmasks a completion that
-	// has outlived its request. It is 0 unless the request is posted.
+	// wrID has the index below a serial number, which identifies a stale CQE
+	// for an earlier request. It is 0 unless the request is posted.
 	wrID  uint64
 	queue *sendQueue
 	to    *address // nil on a connection
@@ -72,13 +72,13 @@ func (e *endpoint) openSending() (err error) {
 	return nil
 }
 
-// refuse tells a sender that there is no room, and sees that it is woken.
+// refuse tells a sender that there is no room, and arranges a wake-up for it.
 func (e *endpoint) refuse() bool {
 	e.awaited = true
 	return false
 }
 
-// pending reports a sender's count, and sees that it is woken.
+// pending reports a sender's count, and arranges a wake-up for it.
 func (e *endpoint) pending(n int) int {
 	e.awaited = e.awaited || n > 0
 	return n
@@ -171,8 +171,8 @@ func (e *endpoint) completeSends() {
 	e.awaited = false
 }
 
-// reapSends empties the send completion queue. That ends, as nothing is posted
-// meanwhile.
+// reapSends polls the send CQ until it is empty. The work is bounded, because
+// nothing is posted meanwhile.
 func (e *endpoint) reapSends() {
 	for {
 		found := e.poll(&e.sendCQ)
@@ -191,7 +191,7 @@ func (e *endpoint) completeSend(wc *ibv.Completion) {
 	if r.wrID != wc.ID || q.conn == nil && e.ud.sendFailed {
 		return
 	}
-	// Every failure is reported, so earlier requests that were not succeeded.
+	// A failed send always produces a CQE, so earlier unsignalled sends have succeeded.
 	for q.first != r {
 		e.retire(q)
 	}

@@ -25,12 +25,12 @@ const (
 	connSends = 127
 
 	// A device counts its send queue in its smallest entries. On mlx5 a request
-	// with two parts takes up to entriesPerSend of them. Small limits are taken
-	// at their word.
+	// with two parts takes up to entriesPerSend of them. Small limits are used
+	// as reported.
 	entriesPerSend = 4
 	trustedSends   = 2048
 
-	// Without a shared receive queue, each accepted connection has a ring.
+	// Without an SRQ, each accepted connection has a ring.
 	maxConnRings = 128
 	connReceives = 8
 
@@ -50,7 +50,7 @@ type sizes struct {
 	connSends        int
 	sendCQ, recvCQ   int
 	datagramReceives int
-	sharedReceives   int // 0 without a shared receive queue
+	sharedReceives   int // 0 without an SRQ
 	connReceives     int // 0 with one
 	connRings        int
 }

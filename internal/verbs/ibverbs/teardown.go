@@ -27,7 +27,7 @@ func (c *conn) Close() {
 		return
 	}
 	c.closed = true
-	c.hangUp()
+	c.disconnect()
 	if !c.broken {
 		c.stop()
 	}
@@ -41,7 +41,7 @@ func (c *conn) Close() {
 
 // flushed reports whether the adapter has finished with the queue pair.
 func (c *conn) flushed() bool {
-	return c.length == 0 && (c.e.srq == 0 || c.lastReceive) && (c.ring == nil || c.ring.posted == 0)
+	return c.length == 0 && (c.e.srq == 0 || c.lastWQEReached) && (c.ring == nil || c.ring.posted == 0)
 }
 
 // checkFlushed follows each CQE and event of a connection, so that Poll need

@@ -43,7 +43,7 @@ func TestClosedConnectionsAreDestroyedAFewAtATime(t *testing.T) {
 		t.Fatalf("before any has flushed, %d are left and the deadline is %v", len(e.conns), e.Deadline())
 	}
 	for _, c := range conns[300:] {
-		c.lastReceive = true
+		c.lastWQEReached = true
 		c.checkFlushed()
 	}
 	if settle(t, e); len(e.conns) != 300 {

@@ -139,7 +139,7 @@ func (e *endpoint) receiveDatagram(h *roce.Header, payload []byte, from, to neti
 		e.counters.Drop(stats.DropWrongPKey)
 	case h.QKey != e.qkey:
 		e.counters.Drop(stats.DropWrongQKey)
-	case toGroup && e.twins.isSecond(source, h.PSN, to.IsMulticast(), e.now):
+	case toGroup && e.duplicates.isDuplicate(source, h.PSN, to.IsMulticast(), e.now):
 		e.counters.Drop(stats.DropDuplicate)
 	default:
 		e.batch.Packets = append(e.batch.Packets, verbs.Packet{Data: payload, Source: source})

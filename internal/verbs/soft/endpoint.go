@@ -52,7 +52,7 @@ type endpoint struct {
 	qkey          uint32
 	psn, groupPSN uint32
 	groups        map[netip.Addr]int // attachments
-	twins         twins
+	duplicates    duplicateFilter
 	agents        map[uint8]*agent
 
 	// The RC queue pairs.

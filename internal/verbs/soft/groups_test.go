@@ -57,30 +57,30 @@ func TestEveryMemberOnce(t *testing.T) {
 func TestSourceFilterFollowsPeers(t *testing.T) {
 	n := newNetwork(t, 1)
 	far, b := n.host("192.0.2.7"), n.host("10.0.0.2")
-	heard := func() bool {
+	accepted := func() bool {
 		b.Packets = nil
 		far.address(t, b.path, b.QPN()).Send(nil, []byte("ping"))
 		return n.Within(time.Millisecond, func() bool { return len(b.Packets) > 0 })
 	}
-	if heard() || b.Stats.Drops[stats.DropForeignSource] != 1 {
-		t.Error("a source outside the subnet was heard")
+	if accepted() || b.Stats.Drops[stats.DropForeignSource] != 1 {
+		t.Error("a source outside the subnet was accepted")
 	}
-	if must(t, b.port.SetPeers([]netip.Addr{far.addr}, nil)); !heard() {
-		t.Error("a peer was not heard")
+	if must(t, b.port.SetPeers([]netip.Addr{far.addr}, nil)); !accepted() {
+		t.Error("a peer was not accepted")
 	}
-	if must(t, b.port.SetPeers(nil, []netip.Prefix{netip.MustParsePrefix("192.0.2.0/24")})); !heard() {
-		t.Error("an allowed source was not heard")
+	if must(t, b.port.SetPeers(nil, []netip.Prefix{netip.MustParsePrefix("192.0.2.0/24")})); !accepted() {
+		t.Error("an allowed source was not accepted")
 	}
 	for peer, want := range map[string]string{"fd00::1": "use an IPv4 address", "239.1.1.1": "not the address of one host", "0.0.0.0": "not the address of one host"} {
 		if err := b.port.SetPeers([]netip.Addr{netip.MustParseAddr(peer)}, nil); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("peer %s gives %v", peer, err)
 		}
 	}
-	if !heard() {
+	if !accepted() {
 		t.Error("a refused list took effect")
 	}
-	if must(t, b.port.SetPeers(nil, nil)); heard() {
-		t.Error("a source was heard after it was removed")
+	if must(t, b.port.SetPeers(nil, nil)); accepted() {
+		t.Error("a source was accepted after it was removed")
 	}
 }
 

@@ -124,7 +124,7 @@ func (o *outbox) flush() {
 			o.block()
 			return
 		case errors.Is(err, underlay.ErrTrainRefused):
-			o.uncouple()
+			o.splitTrain()
 		default:
 			o.dropFirst()
 		}
@@ -146,9 +146,9 @@ func (o *outbox) dropFirst() {
 	o.sent++
 }
 
-// uncouple turns the first unsent train into single packets. Each will now have
+// splitTrain turns the first unsent train into single packets. Each will now have
 // identification 0, and so needs a new ICRC.
-func (o *outbox) uncouple() {
+func (o *outbox) splitTrain() {
 	train := o.trains[o.sent]
 	o.icrc.SetFlow(o.source, train.To, roce.Port)
 	var room [underlay.MaxTrainPackets]underlay.Train

@@ -15,17 +15,17 @@ const (
 	// windowMemory is how long a closed connection's window says something of its path.
 	windowMemory = 10 * time.Second
 
-	// The time-out has two floors. While nothing is being lost, a late ACK means
-	// a busy peer, and patience is right. After a loss, every wait costs speed.
-	calmTimeout  = 20 * time.Millisecond
-	lossyTimeout = 500 * time.Microsecond
-	lossMemory   = time.Second
-	maxTimeout   = 250 * time.Millisecond
-	maxBackOffs  = 9 // takes lossyTimeout to maxTimeout
+	// The RTO has two minimums. Without loss, a late ACK means a busy peer, so the
+	// minimum is long. After a loss it is short, because each wait costs throughput.
+	losslessTimeout = 20 * time.Millisecond
+	lossyTimeout    = 500 * time.Microsecond
+	lossMemory      = time.Second
+	maxTimeout      = 250 * time.Millisecond
+	maxBackOffs     = 9 // takes lossyTimeout to maxTimeout
 )
 
-// window limits the packets in flight. It doubles each round trip until the
-// first loss, then grows by one packet each round trip and halves on loss.
+// window is the congestion window, in packets. It doubles each round trip until
+// the first loss, then grows by one packet each round trip and halves on loss.
 type window struct {
 	size, threshold, limit int
 	credit                 int    // packets acknowledged towards the next step
@@ -83,7 +83,7 @@ func (p *pastWindows) recall(host netip.Addr, w *window, now time.Time) {
 	}
 }
 
-// roundTrip times one packet at a time, and derives the time-out as RFC 6298 does.
+// roundTrip times one packet at a time, and derives the RTO as RFC 6298 does.
 type roundTrip struct {
 	mean, deviation time.Duration
 	backOffs        int
@@ -128,7 +128,7 @@ func (r *roundTrip) sawLoss(now time.Time) { r.lossyUntil, r.backOffs = now.Add(
 
 func (r *roundTrip) backOff() { r.backOffs = min(r.backOffs+1, maxBackOffs) }
 
-// timedOut takes only a time-out above the calm floor as a sign of loss. Shorter
+// timedOut takes only a time-out above losslessTimeout as a sign of loss. Shorter
 // ones are often false, and would keep the floor low for ever.
 func (r *roundTrip) timedOut(now time.Time) {
 	r.cancel()
@@ -140,7 +140,7 @@ func (r *roundTrip) timedOut(now time.Time) {
 
 // timeout adds up to a quarter, so that senders who lost together do not retry together.
 func (r *roundTrip) timeout(now time.Time, random *rand.Rand) time.Duration {
-	floor := calmTimeout
+	floor := losslessTimeout
 	if now.Before(r.lossyUntil) && r.mean > 0 {
 		floor = lossyTimeout
 	}

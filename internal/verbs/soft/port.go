@@ -1,5 +1,6 @@
 // Package soft is the embedded adapter: RoCEv2 over a UDP socket, behind the
-// seam of package verbs. docs/embedded-adapter.md describes it on the wire.
+// adapter interface of package verbs. docs/embedded-adapter.md describes its
+// wire format.
 package soft
 
 import (
@@ -89,8 +90,8 @@ func (p *Port) checkHost(addr netip.Addr) error {
 	return p.checkFamily(addr)
 }
 
-// hears is the source filter.
-func (p *Port) hears(source netip.Addr) bool {
+// acceptsSource is the source filter.
+func (p *Port) acceptsSource(source netip.Addr) bool {
 	contains := func(prefix netip.Prefix) bool { return prefix.Contains(source) }
 	if slices.ContainsFunc(p.subnets, contains) || source.Is6() && source.IsLinkLocalUnicast() {
 		return true

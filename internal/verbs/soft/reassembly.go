@@ -20,7 +20,7 @@ type reassembly struct {
 	memory []byte
 	unused []byte             // the part of memory that is no buffer yet
 	held   walk.List[*buffer] // by connections, the longest held first
-	free   []*buffer          // the warmest last
+	free   []*buffer          // the most recently used last
 	lent   []*buffer          // to the caller, until the next Poll
 }
 

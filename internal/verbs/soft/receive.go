@@ -23,7 +23,7 @@ func (e *endpoint) receiveTrain(t *underlay.Train) bool {
 	if from == e.port.addr && t.To.IsMulticast() {
 		return true // our own, looped back for the other daemons on this host
 	}
-	if !e.port.hears(from) {
+	if !e.port.acceptsSource(from) {
 		e.counters.Drops[stats.DropForeignSource] += uint64(t.Packets())
 		return true
 	}

@@ -235,7 +235,7 @@ func (c *conn) pause(wait time.Duration) {
 func (c *conn) slowDown() { c.window.shrink(c.highest) }
 
 // lost obeys a sequence NAK. One that names the same packet again and again
-// means that the path drops it for its size, and haste would only flood it.
+// means that it exceeds the path MTU, and fast retransmission would flood the path.
 func (c *conn) lost() {
 	if c.paused || c.inFlight() == 0 || c.givesUp() {
 		return
@@ -262,7 +262,7 @@ func (c *conn) notReady(wait time.Duration) {
 		}
 	}
 	c.e.counters.Add(stats.RNRWaits, 1)
-	c.waitingSince, c.tries = time.Time{}, 0 // the peer lives
+	c.waitingSince, c.tries = time.Time{}, 0 // an RNR NAK shows that the peer is alive
 	c.slowDown()
 	c.goBack()
 	c.pause(wait)

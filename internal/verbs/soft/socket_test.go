@@ -38,7 +38,7 @@ func reaches(t *testing.T, d *verbstest.Driver, from, to *host) {
 			return
 		}
 	}
-	t.Fatalf("%v does not hear the multicast of %v", to.addr, from.addr)
+	t.Fatalf("%v does not receive the multicast of %v", to.addr, from.addr)
 }
 
 func TestOpenChoosesAnAddress(t *testing.T) {
@@ -108,7 +108,7 @@ func TestDaemonsOnOneInterfaceHearEachOther(t *testing.T) {
 		must(t, b.Attach(b.group))
 		reaches(t, d, a, b)
 		if len(a.Packets) > 0 {
-			t.Errorf("%v heard itself", a.addr)
+			t.Errorf("%v received its own multicast", a.addr)
 		}
 		reaches(t, d, b, a)
 	}
@@ -152,7 +152,7 @@ func TestPortFollowsTheUnderlay(t *testing.T) {
 	}
 }
 
-func TestNewSubnetIsHeard(t *testing.T) {
+func TestNewSubnetIsAccepted(t *testing.T) {
 	nstest.Enter(t)
 	ip(t, "link add wire type veth peer name far", "link set far up", "address add 192.0.2.1/32 dev far")
 	configure(t, "1")

@@ -28,7 +28,7 @@ type Node struct {
 	Stopped bool
 }
 
-// Driver gives endpoints their turns as the seam prescribes. It polls one only
+// Driver gives endpoints their turns as package verbs prescribes. It polls one only
 // when a file or its deadline says so, and so exposes a missing wake-up.
 type Driver struct {
 	t       testing.TB

@@ -1,5 +1,5 @@
-// Package verbstest is the conformance suite that every adapter behind the seam
-// of package verbs must pass, and a driver for further tests of an adapter.
+// Package verbstest is the conformance suite that every implementation of
+// package verbs must pass, and a driver for further tests of an adapter.
 package verbstest
 
 import (

@@ -31,7 +31,7 @@ type File struct {
 	attached [64]uint64
 }
 
-// Event is news of an ID.
+// Event is an rdma_cm event for one ID.
 type Event struct {
 	ID      ID
 	Kind    uint32

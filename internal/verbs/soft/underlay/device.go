@@ -19,7 +19,7 @@ type device struct {
 	addr    netip.Addr
 }
 
-// find chooses the interface and address that the user's words stand for.
+// find chooses the interface and address that the underlay's name stands for.
 func (d *device) find(underlay string) error {
 	if addr, err := netip.ParseAddr(underlay); err == nil {
 		return d.findAddress(addr)

@@ -65,8 +65,8 @@ type State struct {
 	Subnets []netip.Prefix
 }
 
-// Train is a run of packets of one flow, laid end to end. All but the last are
-// Segment bytes long, and the last is no longer.
+// Train is a UDP GSO or GRO buffer: packets of one flow, laid end to end. All but
+// the last are Segment bytes long, and the last is no longer.
 type Train struct {
 	Data    []byte
 	Segment int

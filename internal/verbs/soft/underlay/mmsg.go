@@ -24,8 +24,8 @@ const (
 	slotLen = 64<<10 + 5*64
 	// batchBytes is about how much one batch should bring, so that it is still
 	// in the cache when it is written to the TUN.
-	batchBytes  = 256 << 10
-	minAppetite = 4
+	batchBytes   = 256 << 10
+	minBatchSize = 4
 )
 
 // mmsghdr is the kernel's struct of that name.
@@ -152,7 +152,7 @@ type receiver struct {
 	trains    [receiveSlots]Train
 
 	used, bytes int // by this batch
-	appetite    int // how many trains to ask the unicast socket for
+	batchSize   int // how many trains to ask the unicast socket for
 }
 
 func (r *receiver) init() (err error) {
@@ -163,7 +163,7 @@ func (r *receiver) init() (err error) {
 		r.envelopes[i].attach(&r.headers[i])
 		r.envelopes[i].setData(r.slot(i))
 	}
-	r.appetite = minAppetite
+	r.batchSize = minBatchSize
 	return nil
 }
 
@@ -194,10 +194,11 @@ func (r *receiver) read(s *socket, limit int, counters *stats.Set) {
 }
 
 // end returns the batch, and sizes the next one by it: many small trains or a
-// few large ones. The appetite grows by steps, as one ACK says little.
+// few large ones. The size at most doubles each time, because a batch that
+// holds one ACK is a poor sample.
 func (r *receiver) end() []Train {
 	if r.bytes > 0 {
-		r.appetite = max(minAppetite, min(batchBytes*r.used/r.bytes, 2*r.appetite, unicastSlots))
+		r.batchSize = max(minBatchSize, min(batchBytes*r.used/r.bytes, 2*r.batchSize, unicastSlots))
 	}
 	return r.trains[:r.used]
 }

@@ -187,7 +187,7 @@ func (u *udp) openSocket(addr netip.Addr, buffer int) (int, error) {
 		try(unix.IPPROTO_UDP, unix.UDP_NO_CHECK6_RX, 1) // adapters send no UDP checksum
 	}
 	if addr.IsMulticast() {
-		// Share the group with other daemons, and hear it on this interface only.
+		// Share the group with other daemons, and receive it on this interface only.
 		try(unix.SOL_SOCKET, unix.SO_REUSEADDR, 1)
 		try(unix.SOL_SOCKET, unix.SO_BINDTOIFINDEX, u.index)
 		try(unix.IPPROTO_IP, unix.IP_MULTICAST_ALL, 0)
@@ -247,7 +247,7 @@ func (u *udp) Receive(ready uint, _ time.Time) (trains []Train, changed bool) {
 		changed = u.receiveOthers()
 	}
 	if ready&(1<<fileUnicast) != 0 {
-		u.receiver.read(&u.unicast, u.receiver.appetite, u.counters)
+		u.receiver.read(&u.unicast, u.receiver.batchSize, u.counters)
 	}
 	return u.receiver.end(), changed
 }
