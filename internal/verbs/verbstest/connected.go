@@ -2,6 +2,7 @@ package verbstest
 
 import (
 	"bytes"
+	"time"
 
 	"ipoibd/internal/stats"
 	"ipoibd/internal/verbs"
@@ -144,4 +145,22 @@ func testQueuePairsAreFreed(p *pair) {
 	p.Until("a message on a new connection", func() bool {
 		return len(p.b.Packets) > 0 && bytes.Equal(p.b.Packets[len(p.b.Packets)-1].Data, last)
 	})
+}
+
+// testReadyToAccept polls as package cm does, since no file signals readiness.
+func testReadyToAccept(p *pair) {
+	for start := p.Now(); !p.Within(time.Millisecond, p.b.ReadyToAccept); {
+		if p.Now().Sub(start) > time.Minute {
+			p.t.Fatal("the endpoint never became ready to accept")
+		}
+	}
+	sender, _ := p.connect()
+	message := Message(0, wire.MaxMessage)
+	p.send(sender, message)
+	if p.expect(p.b, message); !p.b.ReadyToAccept() {
+		p.t.Error("the endpoint is not ready for a second connection")
+	}
+	// Close must cope with a registration that is under way.
+	p.a.ReadyToAccept()
+	must(p.t, "closing", p.a.Close())
 }

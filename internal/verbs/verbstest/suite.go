@@ -46,6 +46,7 @@ func Run(t *testing.T, setUp func(*testing.T) Setup) {
 		{"BindAgain", testBindAgain},
 		{"Multicast", testMulticast},
 		{"Agents", testAgents},
+		{"ReadyToAccept", testReadyToAccept},
 		{"MessageSizes", testMessageSizes},
 		{"StreamThroughFullQueue", testStream},
 		{"OneReceiveQueue", testOneReceiveQueue},
