@@ -32,6 +32,7 @@ type Port struct {
 	mu      sync.Mutex
 	last    verbs.PortInfo // as last read
 	changed bool           // it has differed since the last EventPortChanged
+	readers int            // calls of Info that are under way
 
 	peers   []netip.Addr // sorted, and without addr
 	allow   []netip.Prefix
@@ -103,8 +104,13 @@ func (p *Port) acceptsSource(source netip.Addr) bool {
 // Info implements verbs.Port.
 func (p *Port) Info() (verbs.PortInfo, error) {
 	p.mu.Lock()
+	p.readers++
+	p.mu.Unlock()
+	state, err := p.link.ReadState()
+
+	p.mu.Lock()
 	defer p.mu.Unlock()
-	state, err := p.link.State()
+	p.readers--
 	if err != nil {
 		return verbs.PortInfo{}, err
 	}
@@ -122,7 +128,8 @@ func (p *Port) refresh() (changed bool, err error) {
 	}
 	p.subnets = state.Subnets
 	p.describe(state)
-	changed, p.changed = p.changed, false
+	// An Info that is under way may return an older state than this one.
+	changed, p.changed = p.changed || p.readers > 0, false
 	return changed, nil
 }
 

@@ -97,7 +97,7 @@ func TestOpenExplainsFailuresAndLeaksNothing(t *testing.T) {
 	}
 }
 
-func TestDaemonsOnOneInterfaceHearEachOther(t *testing.T) {
+func TestDaemonsOnOneInterfaceShareGroups(t *testing.T) {
 	for _, pair := range [][2]string{{"10.0.0.2", "10.0.0.3"}, {"fd00::2", "fe80::3"}} {
 		vethPorts(t, "10.0.0.1", "", 9000, underlay.Options{})
 		ip(t, "address add 10.0.0.3/24 dev wire", "address add fe80::3/64 nodad dev wire")

@@ -147,3 +147,5 @@ func (l *link) Close() error {
 	l.arrivals, l.queued, l.changed = when.Queue[*arrival]{}, 0, false
 	return nil
 }
+
+func (l *link) ReadState() (underlay.State, error) { return l.State() }

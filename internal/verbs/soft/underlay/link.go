@@ -32,6 +32,9 @@ type Link interface {
 	// State returns the interface's latest known state. It makes no system call,
 	// and any goroutine may call it. An error means that the interface is gone.
 	State() (State, error)
+	// ReadState asks the kernel instead, so it is current even if nobody calls
+	// Receive. Any goroutine may call it but the loop, since it can block.
+	ReadState() (State, error)
 	// SetCounters names where system calls and overflows are counted.
 	SetCounters(*stats.Set)
 

@@ -222,6 +222,7 @@ func (u *udp) setUpSending() error {
 
 func (u *udp) Addr() netip.Addr                { return u.addr }
 func (u *udp) State() (State, error)           { return u.watcher.state() }
+func (u *udp) ReadState() (State, error)       { return u.state() }
 func (u *udp) SetCounters(counters *stats.Set) { u.counters = counters }
 func (u *udp) TakesTrains() bool               { return u.takesTrains }
 func (u *udp) Files() []int                    { return u.files[:] }
