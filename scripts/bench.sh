@@ -55,7 +55,7 @@ if ! isolated; then
 	build
 	GOBIN=$bin go install "$(go list -C "$root" -m -f '{{.Path}}@{{.Version}}' golang.zx2c4.com/wireguard)"
 	[[ ${parts[*]} == lab ]] || (isolate "$0" "${arguments[@]}")
-	! wanted lab || go test -C "$root" -tags lab ./test/lab -count 1 -timeout 30m -v -run TestSpeed -speed | sed -n 's/^ *[a-z_]*\.go:[0-9]*: //p; /FAIL/p'
+	! wanted lab || go test -C "$root" -tags lab ./test/lab -count 1 -timeout 1h -v -run '^$' -bench Speed -benchtime 1x | sed -n 's/^ *[a-z_]*\.go:[0-9]*: //p; /FAIL/p'
 	exit
 fi
 

@@ -135,7 +135,7 @@ lab() {
 		go mod download
 		prefix=(sudo env "PATH=$PATH" "CI=${CI:-}" "GOMODCACHE=$(go env GOMODCACHE)")
 	fi
-	check test/lab test_behind "${prefix[@]}" -- -tags lab -timeout 20m ./test/lab
+	check test/lab test_behind "${prefix[@]}" -- -tags lab -timeout 2h ./test/lab
 }
 
 declare -A needs=(

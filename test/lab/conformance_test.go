@@ -12,13 +12,13 @@ import (
 )
 
 func TestConformanceOnInfiniBand(t *testing.T) {
-	Guest{Options: "--fabric ib --hcas 3 --no-cm all", Partitions: twoPartitions}.Run(t, func(t *testing.T) {
-		conform(t, "iblab1", "iblab2", verbstest.Setup{OtherPKey: 0x8002, AgentClass: mad.ClassCM})
+	SharedSubnet.Run(t, func(t *testing.T) {
+		conform(t, "iblab4", "iblab5", verbstest.Setup{OtherPKey: 0x8002, AgentClass: mad.ClassCM})
 	})
 }
 
 func TestConformanceOnRoCE(t *testing.T) {
-	Guest{Options: "--fabric roce"}.Run(t, func(t *testing.T) {
+	SharedRoCE.Run(t, func(t *testing.T) {
 		Shell(t, "rmmod rdma_ucm rdma_cm ib_cm")
 		conform(t, "rxe0", "rxe1", verbstest.Setup{AgentClass: mad.ClassCM})
 	})

@@ -49,7 +49,7 @@ func (s trio) loseNothing(t *testing.T, event func()) {
 }
 
 func TestDaemonFabricEvents(t *testing.T) {
-	Guest{Options: "--fabric ib --no-ipoib 1,3", Daemon: true, Timeout: longRun}.Run(t, func(t *testing.T) {
+	Guest{Options: "--fabric ib --no-ipoib 1,3"}.Run(t, func(t *testing.T) {
 		s := trio{
 			linux:     linuxMachine(t, 0, ipoib.Datagram),
 			connected: daemonMachine(t, 2, "--device iblab1 --mode connected"),

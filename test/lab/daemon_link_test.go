@@ -25,10 +25,10 @@ type ipLink struct {
 
 // TestDaemonAsIPLink gives the daemon an adapter on which Linux can connect to it.
 func TestDaemonAsIPLink(t *testing.T) {
-	Guest{Options: "--fabric ib --hcas 3 --no-cm 1 --no-ipoib 2", Daemon: true, Timeout: longRun}.Run(t, func(t *testing.T) {
+	SharedSubnet.Run(t, func(t *testing.T) {
 		l := ipLink{
 			linux:  linuxMachine(t, 0, ipoib.Datagram),
-			ours:   daemonMachine(t, 2, "--device iblab1 --set cm.qp1=1"),
+			ours:   daemonMachine(t, 2, "--device iblab4 --set cm.qp1=1"),
 			second: daemonMachine(t, 3, "--device iblab2"),
 		}
 		l.ours.ping(t, l.linux.v4)
@@ -318,7 +318,7 @@ func (l ipLink) testMTU(t *testing.T) {
 	// This Linux always accepts connections, so a daemon plays the datagram-only host.
 	l.ours.run(t, "ipoibd sysctl cm.accept=0")
 	l.second.awaitTransport(t, l.ours, "UD")
-	eventually(t, "a lasting reason", func() bool { return strings.Contains(l.second.peer(t, l.ours).Reason, "cm.accept=0") })
+	eventually(t, "a permanent reason", func() bool { return strings.Contains(l.second.peer(t, l.ours).Reason, "cm.accept=0") })
 	l.second.ping(t, "-M dont -s 9000 "+l.ours.v4)
 	for ip, words := range map[string]string{l.ours.v4: "Frag needed and DF set (mtu = 2044)", l.ours.v6: "Packet too big: mtu=2044"} {
 		output, _ := l.second.try("ping -n -c 1 -W 20 -M do -s 9000 %s", ip)

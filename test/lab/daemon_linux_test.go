@@ -13,16 +13,14 @@ import (
 
 const defaultPartition = "Default=0x7fff, ipoib : ALL=full;\n"
 
-// TestDaemonWithLinux has Linux on adapter 0, ib_cm on adapter 1 and none on 2.
+// TestDaemonWithLinux has Linux on adapter 0, ib_cm on adapter 1 and none on 4.
 func TestDaemonWithLinux(t *testing.T) {
-	partitions := defaultPartition + "Large=0x000a, ipoib, mtu=5 : ALL=full;\n"
-	guest := Guest{Options: "--fabric ib --hcas 3 --no-cm 2", Partitions: partitions, Daemon: true, Timeout: longRun}
-	checkTransports(t, guest.Run(t, func(t *testing.T) {
+	checkTransports(t, SharedSubnet.Run(t, func(t *testing.T) {
 		captureSubnet(t)
 		linux := linuxMachine(t, 0, ipoib.Datagram)
 		t.Run("DefaultPartition", func(t *testing.T) {
 			withCM := daemonMachine(t, 2, "--device iblab1")
-			withQP1 := daemonMachine(t, 3, "--device iblab2:1 --set cm.qp1=1")
+			withQP1 := daemonMachine(t, 3, "--device iblab4:1 --set cm.qp1=1")
 			testModePairs(t, linux, withCM, withQP1, 0xffff, 2048)
 		})
 		t.Run("SecondPartition", func(t *testing.T) {
@@ -33,7 +31,7 @@ func TestDaemonWithLinux(t *testing.T) {
 			withCM := numbered(12)
 			withCM.link = "ibd.800a"
 			withCM.up(t, "--device iblab1")
-			withQP1 := daemonMachine(t, 13, "--device 0x0200000000000301 --pkey 0x000a --set cm.qp1=1")
+			withQP1 := daemonMachine(t, 13, "--device 0x0200000000000501 --pkey 0x000a --set cm.qp1=1")
 			testModePairs(t, child, withCM, withQP1, 0x800a, 4096)
 
 			// All are in one IP subnet, so only the P_Key keeps them apart.
@@ -93,7 +91,7 @@ func testInterworking(t *testing.T, ours, linux *machine, out, back string, pkey
 
 // TestDaemonBeforeLinux loads ib_ipoib under a running daemon, which raises no event.
 func TestDaemonBeforeLinux(t *testing.T) {
-	Guest{Options: "--fabric ib --hcas 2", Daemon: true, Timeout: longRun}.Run(t, func(t *testing.T) {
+	SharedSubnet.Run(t, func(t *testing.T) {
 		Shell(t, "rmmod ib_ipoib")
 		ours := daemonMachine(t, 20, "--device iblab1")
 		Shell(t, "modprobe ib_ipoib")

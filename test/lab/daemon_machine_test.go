@@ -19,9 +19,6 @@ import (
 	"ipoibd/ipoib"
 )
 
-// longRun bounds a guest on a busy machine.
-const longRun = 10 * time.Minute
-
 var bothModes = []ipoib.Mode{ipoib.Datagram, ipoib.Connected}
 
 // machine is a network namespace with one IPoIB interface, Linux's or ours.
@@ -37,7 +34,7 @@ var guestRoot = &machine{}
 func (m *machine) addresses() []string { return []string{m.v4, m.v6} }
 
 // linuxMachine starts the kernel's interface on an adapter, as host adapter+1.
-func linuxMachine(t *testing.T, adapter int, mode ipoib.Mode) *machine {
+func linuxMachine(t testing.TB, adapter int, mode ipoib.Mode) *machine {
 	t.Helper()
 	Shell(t, "labctl host %d %s", adapter, mode)
 	m := numbered(adapter + 1)
@@ -53,12 +50,12 @@ func numbered(number int) *machine {
 }
 
 // daemonMachine runs `ipoibd up` for the host with this number, until the test ends.
-func daemonMachine(t *testing.T, number int, options string) *machine {
+func daemonMachine(t testing.TB, number int, options string) *machine {
 	t.Helper()
 	return numbered(number).up(t, options)
 }
 
-func (m *machine) up(t *testing.T, options string) *machine {
+func (m *machine) up(t testing.TB, options string) *machine {
 	t.Helper()
 	Shell(t, "%s --timeout 1m %s", m.prepare(t), options)
 	var err error
@@ -69,7 +66,7 @@ func (m *machine) up(t *testing.T, options string) *machine {
 }
 
 // foreground starts the daemon as systemd would, and does not wait for its link.
-func (m *machine) foreground(t *testing.T, options string) *machine {
+func (m *machine) foreground(t testing.TB, options string) *machine {
 	t.Helper()
 	guestRoot.background(t, "%s --foreground %s", m.prepare(t), options)
 	eventually(t, m.link+"'s daemon to answer", func() bool {
@@ -81,20 +78,20 @@ func (m *machine) foreground(t *testing.T, options string) *machine {
 }
 
 // prepare makes the namespace, and returns the command that starts the daemon.
-func (m *machine) prepare(t *testing.T) string {
+func (m *machine) prepare(t testing.TB) string {
 	t.Helper()
 	m.addNamespace(t)
 	return fmt.Sprintf("ipoibd up %s --netns %s --address %s/24 --address %s/64", m.link, m.netns, m.v4, m.v6)
 }
 
-func (m *machine) addNamespace(t *testing.T) {
+func (m *machine) addNamespace(t testing.TB) {
 	t.Helper()
 	guestRoot.run(t, "ip netns add %s", m.netns)
 	t.Cleanup(func() { guestRoot.run(t, "ip netns delete %s", m.netns) })
 	m.ip(t, "link set lo up")
 }
 
-func (m *machine) tidyUp(t *testing.T) {
+func (m *machine) tidyUp(t testing.TB) {
 	t.Cleanup(func() {
 		if t.Failed() {
 			status, _ := m.try("ipoibd status; tail -n 20 /var/log/ipoibd/%s.log", m.link)
@@ -105,7 +102,7 @@ func (m *machine) tidyUp(t *testing.T) {
 }
 
 // inside runs do on a thread that is in the machine's namespace.
-func (m *machine) inside(t *testing.T, do func() error) {
+func (m *machine) inside(t testing.TB, do func() error) {
 	t.Helper()
 	check(t, netns.Do(m.netns, do))
 }
@@ -121,7 +118,7 @@ func (m *machine) try(format string, args ...any) (string, error) {
 	return strings.TrimSpace(string(output)), err
 }
 
-func (m *machine) run(t *testing.T, format string, args ...any) string {
+func (m *machine) run(t testing.TB, format string, args ...any) string {
 	t.Helper()
 	output, err := m.try(format, args...)
 	if err != nil {
@@ -131,7 +128,7 @@ func (m *machine) run(t *testing.T, format string, args ...any) string {
 }
 
 // ip runs ip(8) once, for any number of lines.
-func (m *machine) ip(t *testing.T, format string, args ...any) string {
+func (m *machine) ip(t testing.TB, format string, args ...any) string {
 	t.Helper()
 	return m.run(t, "ip -batch - <<END\n"+format+"\nEND", args...)
 }
@@ -142,7 +139,7 @@ type job struct {
 	log     string
 }
 
-func (m *machine) background(t *testing.T, format string, args ...any) *job {
+func (m *machine) background(t testing.TB, format string, args ...any) *job {
 	t.Helper()
 	log := must(os.CreateTemp(t.TempDir(), "job"))
 	defer log.Close()
@@ -159,7 +156,7 @@ func (m *machine) background(t *testing.T, format string, args ...any) *job {
 
 func (j *job) output() string { return string(must(os.ReadFile(j.log))) }
 
-func (j *job) await(t *testing.T, phrase string) {
+func (j *job) await(t testing.TB, phrase string) {
 	t.Helper()
 	eventually(t, fmt.Sprintf("%q from %v", phrase, j.command), func() bool { return strings.Contains(j.output(), phrase) })
 }
@@ -170,19 +167,19 @@ func (j *job) stop() {
 	}
 }
 
-func (m *machine) status(t *testing.T) control.Status {
+func (m *machine) status(t testing.TB) control.Status {
 	t.Helper()
 	status, err := m.daemon.Status(t.Context())
 	check(t, err)
 	return status
 }
 
-func (m *machine) log(t *testing.T) string {
+func (m *machine) log(t testing.TB) string {
 	t.Helper()
 	return string(must(os.ReadFile(m.status(t).Log)))
 }
 
-func (m *machine) setMode(t *testing.T, mode ipoib.Mode) {
+func (m *machine) setMode(t testing.TB, mode ipoib.Mode) {
 	t.Helper()
 	switch {
 	case m.daemon != nil:
@@ -195,7 +192,7 @@ func (m *machine) setMode(t *testing.T, mode ipoib.Mode) {
 }
 
 // peer returns what the daemon says of another machine, or nothing.
-func (m *machine) peer(t *testing.T, other *machine) ipoib.PeerStatus {
+func (m *machine) peer(t testing.TB, other *machine) ipoib.PeerStatus {
 	t.Helper()
 	for _, p := range m.status(t).Peers {
 		if slices.Contains(p.Addresses, netip.MustParseAddr(other.v4)) {
@@ -206,7 +203,7 @@ func (m *machine) peer(t *testing.T, other *machine) ipoib.PeerStatus {
 }
 
 // awaitTransport sends to another machine until the daemon uses "UD" or "RC" for it.
-func (m *machine) awaitTransport(t *testing.T, to *machine, transport string) {
+func (m *machine) awaitTransport(t testing.TB, to *machine, transport string) {
 	t.Helper()
 	eventually(t, fmt.Sprintf("%s to reach %s over %s", m.link, to.link, transport), func() bool {
 		return m.reaches(t, to, to.v4, smallDatagram) && m.peer(t, to).Transport == transport
@@ -214,7 +211,7 @@ func (m *machine) awaitTransport(t *testing.T, to *machine, transport string) {
 }
 
 // awaitWaiting waits until the daemon says that the link lacks what phrase names.
-func (m *machine) awaitWaiting(t *testing.T, phrase string) {
+func (m *machine) awaitWaiting(t testing.TB, phrase string) {
 	t.Helper()
 	eventually(t, m.link+" to wait for "+phrase, func() bool { return strings.Contains(m.status(t).Waiting, phrase) })
 	wantPhrases(t, m.run(t, "ipoibd status"), phrase)
@@ -223,13 +220,13 @@ func (m *machine) awaitWaiting(t *testing.T, phrase string) {
 	})
 }
 
-func eventually(t *testing.T, what string, done func() bool) {
+func eventually(t testing.TB, what string, done func() bool) {
 	t.Helper()
 	within(t, 2*patience, what, done)
 }
 
 // within fails unless a call of done that begins inside the limit reports true.
-func within(t *testing.T, limit time.Duration, what string, done func() bool) {
+func within(t testing.TB, limit time.Duration, what string, done func() bool) {
 	t.Helper()
 	for deadline := time.Now().Add(limit); !done(); {
 		if time.Sleep(20 * time.Millisecond); time.Now().After(deadline) {
@@ -238,7 +235,7 @@ func within(t *testing.T, limit time.Duration, what string, done func() bool) {
 	}
 }
 
-func wantPhrases(t *testing.T, text string, phrases ...string) {
+func wantPhrases(t testing.TB, text string, phrases ...string) {
 	t.Helper()
 	for _, phrase := range phrases {
 		if !strings.Contains(text, phrase) {

@@ -13,7 +13,6 @@ import (
 	"testing"
 	"time"
 
-	"ipoibd/internal/nstest"
 	"ipoibd/ipoib"
 	"ipoibd/test/stream"
 )
@@ -28,7 +27,7 @@ func TestDaemonOnRoCE(t *testing.T) {
 	if !InGuest() {
 		startEmbedded(t, cable, embedded)
 	}
-	checkTransports(t, Guest{Options: "--tap " + cable.netns + ":tap0", Daemon: true, Timeout: longRun}.Run(t, func(t *testing.T) {
+	checkTransports(t, Guest{Options: "--tap " + cable.netns + ":tap0"}.Run(t, func(t *testing.T) {
 		capture := guestRoot.background(t, "tcpdump -Z root --immediate-mode -U -s 256 -i eth0 -w /dev/shm/%s udp", wireFile)
 		capture.await(t, "listening on")
 		ours := daemonMachine(t, 2, "")
@@ -51,10 +50,7 @@ func TestDaemonOnRoCE(t *testing.T) {
 }
 
 func startEmbedded(t *testing.T, cable *machine, machines map[ipoib.Mode]*machine) {
-	if reason := obstacle(); reason != "" {
-		nstest.Unavailable(t, "the lab cannot run here: %s", reason)
-	}
-	check(t, buildDaemon())
+	prepare(t)
 	t.Setenv("PATH", binaries+string(filepath.ListSeparator)+os.Getenv("PATH"))
 	cable.addNamespace(t)
 	cable.ip(t, "tuntap add tap0 mode tap\nlink set tap0 up")
@@ -146,7 +142,7 @@ func testChangedGID(t *testing.T, ours, remote *machine) {
 
 // rxe goes with its Ethernet device, but only once its last user has let go.
 func TestDaemonEndsWithItsAdapter(t *testing.T) {
-	Guest{Options: "--fabric roce", Daemon: true}.Run(t, func(t *testing.T) {
+	SharedRoCE.Run(t, func(t *testing.T) {
 		daemon := guestRoot.background(t, "ipoibd up ib0 --foreground --device rxe1")
 		daemon.await(t, "link is up")
 		guestRoot.ip(t, "link delete roce1")

@@ -18,7 +18,7 @@ func TestDaemonStart(t *testing.T) {
 		"Plain=0x0003 : ALL=full;\n" +
 		"Fast=0x0004, ipoib, rate=16 : ALL=full;\n" +
 		"Large=0x0005, ipoib, mtu=5 : ALL=full;\n"
-	Guest{Options: "--fabric ib --hcas 3 --no-sm", Partitions: partitions, Daemon: true, Timeout: longRun}.Run(t, func(t *testing.T) {
+	Guest{Options: "--fabric ib --hcas 3 --no-sm", Partitions: partitions}.Run(t, func(t *testing.T) {
 		// These two wait while the refusals are tried.
 		Shell(t, "labctl port 1 down")
 		patient := numbered(2).foreground(t, "--device iblab1")

@@ -17,8 +17,8 @@ const monitorFile = "monitor.pcap"
 
 // TestDaemonPair has two daemons on hosts with ib_cm loaded.
 func TestDaemonPair(t *testing.T) {
-	shared := Guest{Options: "--fabric ib --hcas 3 --no-ipoib 1,2", Daemon: true, Timeout: longRun}.Run(t, func(t *testing.T) {
-		a, b := daemonMachine(t, 2, "--device iblab1"), daemonMachine(t, 3, "--device iblab2")
+	shared := SharedSubnet.Run(t, func(t *testing.T) {
+		a, b := daemonMachine(t, 2, "--device iblab3"), daemonMachine(t, 3, "--device iblab2")
 		t.Run("Monitor", func(t *testing.T) { testMonitor(t, a, b) })
 		t.Run("Transports", func(t *testing.T) {
 			captureSubnet(t)
@@ -175,7 +175,7 @@ func serviceRecord(dump, id string) map[string]string {
 
 // testTwoOnOnePort adds a second container to a's port.
 func testTwoOnOnePort(t *testing.T, a, remote *machine) {
-	second := daemonMachine(t, 5, "--device iblab1 --mode connected")
+	second := daemonMachine(t, 5, "--device iblab3 --mode connected")
 	for _, other := range []*machine{a, remote} {
 		second.ping(t, other.v4)
 		awaitContact(t, second, other)

@@ -29,12 +29,12 @@ type inbox struct {
 }
 
 // listen opens an inbox for a unicast, broadcast or multicast address.
-func (m *machine) listen(t *testing.T, ip string) inbox {
+func (m *machine) listen(t testing.TB, ip string) inbox {
 	t.Helper()
 	return m.listenAt(t, netip.AddrPortFrom(netip.MustParseAddr(ip), 0))
 }
 
-func (m *machine) listenAt(t *testing.T, address netip.AddrPort) inbox {
+func (m *machine) listenAt(t testing.TB, address netip.AddrPort) inbox {
 	t.Helper()
 	local := net.UDPAddrFromAddrPort(address)
 	if !address.Addr().IsMulticast() {
@@ -61,7 +61,7 @@ func (in inbox) got(payload []byte, limit time.Duration) bool {
 }
 
 // dial opens a socket that sends through the machine's interface.
-func (m *machine) dial(t *testing.T, network string, to netip.AddrPort) (conn net.Conn) {
+func (m *machine) dial(t testing.TB, network string, to netip.AddrPort) (conn net.Conn) {
 	t.Helper()
 	dialer := net.Dialer{Timeout: patience, Control: func(_, _ string, raw syscall.RawConn) (err error) {
 		_ = raw.Control(func(fd uintptr) { err = syscall.BindToDevice(int(fd), m.link) })
@@ -75,7 +75,7 @@ func (m *machine) dial(t *testing.T, network string, to netip.AddrPort) (conn ne
 }
 
 // post sends one datagram that is like no other, and returns it.
-func (m *machine) post(t *testing.T, to netip.AddrPort, size int) []byte {
+func (m *machine) post(t testing.TB, to netip.AddrPort, size int) []byte {
 	t.Helper()
 	conn := m.dial(t, "udp", to)
 	defer conn.Close()
@@ -86,7 +86,7 @@ func (m *machine) post(t *testing.T, to netip.AddrPort, size int) []byte {
 }
 
 // reaches makes one try to get a datagram to a machine, at one of its addresses.
-func (m *machine) reaches(t *testing.T, to *machine, ip string, size int) bool {
+func (m *machine) reaches(t testing.TB, to *machine, ip string, size int) bool {
 	t.Helper()
 	in := to.listen(t, ip)
 	defer in.Close()
@@ -95,14 +95,14 @@ func (m *machine) reaches(t *testing.T, to *machine, ip string, size int) bool {
 
 // awaitReach sends until a datagram arrives. That allows for a join under way,
 // and for Linux, which drops packets while it looks for a path or an MTU.
-func (m *machine) awaitReach(t *testing.T, to *machine, ip string) {
+func (m *machine) awaitReach(t testing.TB, to *machine, ip string) {
 	t.Helper()
 	in := to.listen(t, ip)
 	defer in.Close()
 	m.awaitDelivery(t, in, smallDatagram)
 }
 
-func (m *machine) awaitDelivery(t *testing.T, in inbox, size int) {
+func (m *machine) awaitDelivery(t testing.TB, in inbox, size int) {
 	t.Helper()
 	eventually(t, "a datagram from "+m.link+" to "+in.address.String(), func() bool {
 		return in.got(m.post(t, in.address, size), tryTime)
@@ -110,7 +110,7 @@ func (m *machine) awaitDelivery(t *testing.T, in inbox, size int) {
 }
 
 // awaitContact waits until both families work in both directions.
-func awaitContact(t *testing.T, a, b *machine) {
+func awaitContact(t testing.TB, a, b *machine) {
 	t.Helper()
 	for family := range a.addresses() {
 		a.awaitReach(t, b, b.addresses()[family])
@@ -119,13 +119,13 @@ func awaitContact(t *testing.T, a, b *machine) {
 }
 
 // ping needs an answer to its only request.
-func (m *machine) ping(t *testing.T, arguments string) {
+func (m *machine) ping(t testing.TB, arguments string) {
 	t.Helper()
 	m.run(t, "ping -n -c 1 -W %.0f %s", patience.Seconds(), arguments)
 }
 
 // transfer sends bulk TCP to a machine, and compares the two ends' checksums.
-func (m *machine) transfer(t *testing.T, to *machine, ip string) {
+func (m *machine) transfer(t testing.TB, to *machine, ip string) {
 	t.Helper()
 	var listener *net.TCPListener
 	to.inside(t, func() (err error) {
@@ -154,7 +154,7 @@ func (m *machine) transfer(t *testing.T, to *machine, ip string) {
 
 // startStream sends numbered datagrams. The function that it returns ends them,
 // and fails the test unless each arrived once and in order.
-func (m *machine) startStream(t *testing.T, to *machine, ip string, spec stream.Spec) (finish func() stream.Report) {
+func (m *machine) startStream(t testing.TB, to *machine, ip string, spec stream.Spec) (finish func() stream.Report) {
 	t.Helper()
 	in := to.listen(t, ip)
 	out := m.dial(t, "udp", in.address)

@@ -16,13 +16,10 @@ import (
 	"ipoibd/internal/wire"
 )
 
-const (
-	ipoibService  = 0x1000000000000000
-	twoPartitions = "Default=0x7fff, ipoib : ALL=full;\nSecond=0x0002, ipoib : ALL=full;\n"
-)
+const ipoibService = 0x1000000000000000
 
 func TestInfiniBand(t *testing.T) {
-	Guest{Options: "--fabric ib --no-cm 3", Partitions: twoPartitions}.Run(t, func(t *testing.T) {
+	SharedSubnet.Run(t, func(t *testing.T) {
 		Shell(t, "labctl host 0 connected")
 		t.Run("DialKernel", testDialKernel)
 		t.Run("DialNobody", testDialNobody)
@@ -100,7 +97,7 @@ func testDialNobody(t *testing.T) {
 }
 
 func testSubnetAgent(t *testing.T) {
-	n, peer := openNode(t, "iblab1"), openNode(t, "iblab3")
+	n, peer := openNode(t, "iblab1"), openNode(t, "iblab4")
 	agent, info := must(n.OpenAgent(mad.ClassSA)), n.info()
 	query := mad.SA{
 		Method: mad.Get, TID: 42, Mask: mad.PathDGID | mad.PathSGID,
@@ -126,7 +123,7 @@ func testSubnetAgent(t *testing.T) {
 
 // testConnectionAgent has n, whose port lacks ib_cm, talk to that of peer's.
 func testConnectionAgent(t *testing.T) {
-	n, peer := newNode(t, "iblab3"), newNode(t, "iblab1")
+	n, peer := newNode(t, "iblab4"), newNode(t, "iblab1")
 	agent := must(n.OpenAgent(mad.ClassCM))
 	path := n.pathTo(peer.info().GID)
 	n.mads = nil

@@ -1,10 +1,30 @@
 // Package lab runs Go tests inside a virtual machine, beside Linux's own RDMA
-// stack and OpenSM. See README.md.
+// stack and OpenSM. README.md describes the guests and their tools.
+//
+// # Adding a test
+//
+// Put it in any file here that has the build tag lab, and run its body on
+// [SharedSubnet] or [SharedRoCE]. It needs no registration and costs no boot:
+//
+//	func TestPing(t *testing.T) {
+//		SharedSubnet.Run(t, func(t *testing.T) {
+//			linux := linuxMachine(t, 0, ipoib.Datagram)
+//			ours := daemonMachine(t, 2, "--device iblab2")
+//			ours.ping(t, linux.v4)
+//		})
+//	}
+//
+// A shared guest is reset between tests: namespaces, Linux's IPoIB interfaces,
+// cables, partitions, OpenSM, the rxe devices and the daemons' logs. The test must
+// undo anything else, and end the processes that it started, as daemonMachine and
+// background do. After a failure the next test gets a new guest.
+//
+// A reset takes some seconds, so put related cases in subtests of one body. Declare
+// a [Guest] of your own only for what is fixed at boot, such as a tap.
 package lab
 
 import (
 	"bytes"
-	"cmp"
 	"flag"
 	"fmt"
 	"io"
@@ -26,16 +46,18 @@ import (
 // sharedVariable names the shared folder, and is set only in a guest.
 const sharedVariable = "IPOIBD_LAB_SHARED"
 
-// Guest describes a virtual machine.
+// Only a run that hangs reaches these limits, so they suit the busiest machine.
+const (
+	testLimit     = 30 * time.Minute
+	bootAllowance = 5 * time.Minute
+)
+
+// Guest describes a virtual machine. It has ipoibd on its PATH.
 type Guest struct {
 	// Options are those of `iblab run`, such as "--fabric ib --no-cm 3".
 	Options string
 	// Partitions is the text of OpenSM's partition file, if not the default.
 	Partitions string
-	// Daemon puts ipoibd on the guest's PATH.
-	Daemon bool
-	// Timeout bounds the whole run. Zero means five minutes.
-	Timeout time.Duration
 }
 
 // InGuest tells the two runs of a test function apart. What it does outside
@@ -48,62 +70,93 @@ func InGuest() bool { return os.Getenv(sharedVariable) != "" }
 // the test, and that was the body's working directory.
 func (g Guest) Run(t *testing.T, body func(t *testing.T)) (shared string) {
 	t.Helper()
+	return runTest(t, body, g.execute)
+}
+
+// Measure is Run for a benchmark, whose body it calls once.
+func (g Guest) Measure(b *testing.B, body func(b *testing.B)) (shared string) {
+	b.Helper()
+	if InGuest() {
+		body(b)
+		return os.Getenv(sharedVariable)
+	}
+	return delegate(b, g.execute, b.Name(), "-test.run=^$", "-test.benchtime=1x", "-test.bench=^"+b.Name()+"$")
+}
+
+// executor runs a command in a guest, and returns its working directory.
+type executor func(t testing.TB, output io.Writer, command []string) (folder string, err error)
+
+func runTest(t *testing.T, body func(t *testing.T), execute executor) string {
+	t.Helper()
 	if InGuest() {
 		body(t)
 		return os.Getenv(sharedVariable)
 	}
+	return delegate(t, execute, "--- PASS: "+t.Name()+" (", "-test.run="+selection(t))
+}
+
+// delegate runs the test binary in a guest, where it must succeed and print proof.
+func delegate(t testing.TB, execute executor, proof string, flags ...string) string {
+	t.Helper()
+	prepare(t)
+	var output bytes.Buffer
+	command := append([]string{"lab.test", "-test.v", "-test.timeout=" + testLimit.String()}, flags...)
+	folder, err := execute(t, io.MultiWriter(&output, t.Output()), command)
+	switch text := output.String(); {
+	case err != nil:
+		t.Fatalf("the guest failed: %v", err)
+	case strings.Contains(text, "--- SKIP: "+t.Name()+" ("):
+		nstest.Unavailable(t, "the guest skipped the test")
+	case !strings.Contains(text, proof):
+		t.Fatal("the guest did not run the test")
+	}
+	return folder
+}
+
+// prepare builds what the guests run, or ends a test that this machine cannot run.
+func prepare(t testing.TB) {
+	t.Helper()
 	if reason := obstacle(); reason != "" {
 		nstest.Unavailable(t, "the lab cannot run here: %s", reason)
 	}
-	shared = t.TempDir()
-	var output bytes.Buffer
-	guest := g.command(t, shared)
-	guest.Stdout = io.MultiWriter(&output, t.Output())
-	guest.Stderr = guest.Stdout
-	if err := guest.Run(); err != nil {
-		t.Fatalf("the guest failed: %v", err)
+	for _, build := range []func() error{buildTests, buildDaemon} {
+		if err := build(); err != nil {
+			t.Fatal(err)
+		}
 	}
-	switch text := output.String(); {
-	case strings.Contains(text, "--- SKIP: "+t.Name()+" ("):
-		nstest.Unavailable(t, "the guest skipped the test")
-	case !strings.Contains(text, "--- PASS: "+t.Name()+" ("):
-		t.Fatal("the guest did not run the test")
-	}
-	return shared
 }
 
-func (g Guest) command(t *testing.T, shared string) *exec.Cmd {
-	t.Helper()
-	timeout := cmp.Or(g.Timeout, 5*time.Minute)
-	args := append([]string{"run"}, strings.Fields(g.Options)...)
+func (g Guest) execute(t testing.TB, output io.Writer, command []string) (string, error) {
+	folder := t.TempDir()
 	// The test's own limit comes first, because that one prints the stacks.
-	const bootAllowance = 60
-	args = append(args, "--timeout", strconv.Itoa(int(timeout.Seconds())+bootAllowance),
+	guest, err := g.command(folder, testLimit+bootAllowance, command)
+	if err != nil {
+		return "", err
+	}
+	guest.Stdout, guest.Stderr = output, output
+	return folder, guest.Run()
+}
+
+func (g Guest) command(shared string, limit time.Duration, command []string) (*exec.Cmd, error) {
+	args := append([]string{"run"}, strings.Fields(g.Options)...)
+	args = append(args, "--timeout", strconv.Itoa(int(limit.Seconds())),
 		"--env", sharedVariable+"="+shared, "--env", "CI="+os.Getenv("CI"),
 		"--env", "PATH="+binaries+":/usr/sbin:/usr/bin:/sbin:/bin:/run/iblab/job/bin")
 	if g.Partitions != "" {
 		file := filepath.Join(shared, "partitions.conf")
 		if err := os.WriteFile(file, []byte(g.Partitions), 0o644); err != nil {
-			t.Fatal(err)
+			return nil, err
 		}
 		args = append(args, "--partitions", file)
 	}
-	err := buildTests()
-	if err == nil && g.Daemon {
-		err = buildDaemon()
-	}
-	if err != nil {
-		t.Fatal(err)
-	}
-	args = append(args, "--", "lab.test", "-test.v", "-test.timeout", timeout.String(), "-test.run", selection(t))
 	script, err := filepath.Abs("iblab")
 	if err != nil {
-		t.Fatal(err)
+		return nil, err
 	}
-	guest := exec.Command(script, args...)
+	guest := exec.Command(script, append(append(args, "--"), command...)...)
 	guest.Dir = shared
 	guest.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGTERM}
-	return guest
+	return guest, nil
 }
 
 // selection matches t alone, and below it whatever the user's -run selects.
@@ -155,6 +208,10 @@ func builder(name, source string, verb ...string) func() error {
 // Main is the package's TestMain.
 func Main(m *testing.M) int {
 	if InGuest() {
+		if os.Args[len(os.Args)-1] == serveArgument {
+			fmt.Fprintln(os.Stderr, serve())
+			return 1
+		}
 		return m.Run()
 	}
 	var err error
@@ -163,6 +220,8 @@ func Main(m *testing.M) int {
 		return 1
 	}
 	defer os.RemoveAll(binaries)
+	defer SharedSubnet.stop()
+	defer SharedRoCE.stop()
 	return m.Run()
 }
 

@@ -22,7 +22,7 @@ import (
 )
 
 // patience bounds every wait. The guest's processors are emulated and shared.
-const patience = 20 * time.Second
+const patience = time.Minute
 
 // node is an endpoint on one of the guest's ports, with all that it received.
 type node struct {
@@ -44,7 +44,7 @@ func must[T any](value T, err error) T {
 	return value
 }
 
-func check(t *testing.T, err error) {
+func check(t testing.TB, err error) {
 	t.Helper()
 	if err != nil {
 		t.Fatal(err)
@@ -146,7 +146,7 @@ func (n *node) awaitEvent(kind verbs.EventKind) verbs.Event {
 	return event
 }
 
-// awaitPort waits for news of the port after which its facts satisfy want.
+// awaitPort waits for a port event after which its attributes satisfy want.
 func (n *node) awaitPort(want func(verbs.PortInfo) bool) {
 	n.t.Helper()
 	for n.awaitEvent(verbs.EventPortChanged); !want(n.info()); {

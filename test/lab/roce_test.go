@@ -15,7 +15,7 @@ import (
 )
 
 func TestRoCE(t *testing.T) {
-	Guest{Options: "--fabric roce"}.Run(t, func(t *testing.T) {
+	SharedRoCE.Run(t, func(t *testing.T) {
 		t.Run("Groups", testIPGroups)
 		t.Run("Costs", func(t *testing.T) { testCosts(t, "rxe0", "rxe1") })
 		t.Run("Leaks", func(t *testing.T) { testLeaks(t, "rxe0", "rxe1") })

@@ -5,7 +5,6 @@ package lab
 import (
 	"context"
 	"encoding/json"
-	"flag"
 	"fmt"
 	"net/netip"
 	"os"
@@ -19,8 +18,6 @@ import (
 	"ipoibd/ipoib"
 )
 
-var measureSpeed = flag.Bool("speed", false, "let TestSpeed measure ipoibd against Linux's IPoIB")
-
 const (
 	speedRounds  = 5
 	speedSeconds = 3
@@ -28,37 +25,35 @@ const (
 	figuresFile  = "figures"
 )
 
-// TestSpeed logs figures and judges none. Under emulation only ratios and counts
-// mean anything.
-func TestSpeed(t *testing.T) {
-	if !*measureSpeed && !InGuest() {
-		return
-	}
-	shared := Guest{Options: "--fabric ib --hcas 3", Daemon: true, Timeout: longRun}.Run(t, func(t *testing.T) {
+// BenchmarkSpeed measures ipoibd against Linux's IPoIB. Under emulation only ratios
+// and counts mean anything.
+func BenchmarkSpeed(b *testing.B) {
+	shared := Guest{Options: "--fabric ib --hcas 3"}.Measure(b, func(b *testing.B) {
 		// Each daemon shares the adapter of its rival.
-		linux := contender{from: linuxMachine(t, 1, ipoib.Datagram), to: linuxMachine(t, 2, ipoib.Datagram)}
-		ours := contender{from: daemonMachine(t, 12, "--device iblab1"), to: daemonMachine(t, 13, "--device iblab2 --set ats.publish=1")}
+		linux := contender{from: linuxMachine(b, 1, ipoib.Datagram), to: linuxMachine(b, 2, ipoib.Datagram)}
+		ours := contender{from: daemonMachine(b, 12, "--device iblab1"), to: daemonMachine(b, 13, "--device iblab2 --set ats.publish=1")}
 		for _, c := range []contender{linux, ours} {
-			c.to.background(t, "iperf3 --server --forceflush").await(t, "listening")
+			c.to.background(b, "iperf3 --server --forceflush").await(b, "listening")
 		}
 		figures := []string{fmt.Sprintf("Emulated InfiniBand adapters; one TCP stream; medians of %d interleaved rounds of %d s", speedRounds, speedSeconds)}
-		figures = append(figures, "idle daemon: "+ours.from.memory(t))
+		figures = append(figures, "idle daemon: "+ours.from.memory(b))
 		for _, mode := range bothModes {
-			figures = append(figures, race(t, mode, linux, ours)...)
+			figures = append(figures, race(b, mode, linux, ours)...)
 		}
-		figures = append(figures, compareResolving(t, ours.from, netip.MustParseAddr(ours.to.v4))...)
-		figures = append(figures, "daemon after these runs: "+ours.from.memory(t))
-		check(t, os.WriteFile(figuresFile, []byte(strings.Join(figures, "\n")), 0o644))
+		figures = append(figures, compareResolving(b, ours.from, netip.MustParseAddr(ours.to.v4))...)
+		figures = append(figures, "daemon after these runs: "+ours.from.memory(b))
+		check(b, os.WriteFile(figuresFile, []byte(strings.Join(figures, "\n")), 0o644))
 	})
+	b.ReportMetric(0, "ns/op")
 	if !InGuest() {
 		for _, line := range strings.Split(string(must(os.ReadFile(filepath.Join(shared, figuresFile)))), "\n") {
-			t.Log(line)
+			b.Log(line)
 		}
 	}
 }
 
 // memory tells the pinned queues apart, which are resident whether used or not.
-func (m *machine) memory(t *testing.T) string {
+func (m *machine) memory(t testing.TB) string {
 	return Shell(t, `awk '/^VmPin/ { pinned = $2 } /^VmRSS/ { printf "%%.1f MiB resident, %%.1f of them pinned", $2 / 1024, pinned / 1024 }' /proc/%d/status`,
 		m.status(t).PID)
 }
@@ -66,7 +61,7 @@ func (m *machine) memory(t *testing.T) string {
 type contender struct{ from, to *machine }
 
 // megabits runs iperf3, and returns the rate at its receiver.
-func (c contender) megabits(t *testing.T, seconds int) float64 {
+func (c contender) megabits(t testing.TB, seconds int) float64 {
 	var result struct {
 		End struct {
 			Received struct {
@@ -81,7 +76,7 @@ func (c contender) megabits(t *testing.T, seconds int) float64 {
 	return result.End.Received.BitsPerSecond / 1e6
 }
 
-func race(t *testing.T, mode ipoib.Mode, linux, ours contender) []string {
+func race(t testing.TB, mode ipoib.Mode, linux, ours contender) []string {
 	for _, c := range []contender{linux, ours} {
 		c.from.setMode(t, mode)
 		c.to.setMode(t, mode)
@@ -132,7 +127,7 @@ type resolver interface {
 
 // compareResolving asks a daemon, and then an interface in this process, which
 // spares both ways the control socket.
-func compareResolving(t *testing.T, m *machine, ip netip.Addr) (figures []string) {
+func compareResolving(t testing.TB, m *machine, ip netip.Addr) (figures []string) {
 	m.inside(t, func() error {
 		daemon, err := client.New(m.link)
 		if err != nil {
