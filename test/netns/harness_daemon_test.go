@@ -61,9 +61,9 @@ func (h *host) up(options ...any) *daemon {
 }
 
 // upAtFullSpeed is up without the race detector, for where speed or size matters.
-func (h *host) upAtFullSpeed(options ...any) *daemon {
+func (h *host) upAtFullSpeed(options ...any) {
 	h.t.Helper()
-	return h.serve(plainBinary(), "ib0", h.usualOptions(), options).ready()
+	h.serve(plainBinary(), "ib0", h.usualOptions(), options).ready()
 }
 
 // upAll is up for several hosts at once.

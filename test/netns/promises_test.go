@@ -46,10 +46,10 @@ func programsOf(t *testing.T, release promises.Release) promises.Programs {
 }
 
 // upWith starts a daemon from a binary that also serves as the host's ipoibd command.
-func (h *host) upWith(binary string, options ...any) *daemon {
+func (h *host) upWith(binary string) {
 	h.t.Helper()
 	h.command = binary
-	return h.serve(binary, "ib0", h.usualOptions(), options).ready()
+	h.serve(binary, "ib0", h.usualOptions()).ready()
 }
 
 func TestPromisedTrafficBetweenReleases(t *testing.T) {
