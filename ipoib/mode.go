@@ -108,7 +108,7 @@ func (s *modeSwitch) movePeers(now time.Time) {
 }
 
 func (s *modeSwitch) deviceIsEmpty(now time.Time) {
-	if s.phase == emptyingDevice {
+	if s.phase == emptyingDevice && !s.engine.side.Busy() {
 		s.movePeers(now)
 	}
 }
@@ -127,7 +127,7 @@ func (s *modeSwitch) phaseDone() bool {
 
 func (s *modeSwitch) Deadline() time.Time {
 	e := s.engine
-	mustRead := s.phase == emptyingDevice && e.link.PausedUntil(e.now).IsZero()
+	mustRead := s.phase == emptyingDevice && e.readsDevice(e.now) && !e.side.Busy()
 	return when.Earliest(s.deadline, when.If(mustRead || s.phaseDone()))
 }
 

@@ -29,6 +29,7 @@ type simHost struct {
 	events    []host.Event
 	deaf      bool // to packets that the simulation did not make
 	outgoing  []packet.Packet
+	nextHop   func(host.Flow, time.Time) host.Hop // if nil, every address is on the link
 
 	flows    map[netip.Addr]*flow // by source
 	icmp     [][]byte
@@ -115,7 +116,10 @@ func (h *simHost) Prepare(mtu int) error {
 	return h.SetMTU(mtu)
 }
 
-func (h *simHost) NextHop(f host.Flow, _ time.Time) host.Hop {
+func (h *simHost) NextHop(f host.Flow, now time.Time) host.Hop {
+	if h.nextHop != nil {
+		return h.nextHop(f, now)
+	}
 	return host.Hop{Kind: host.Unicast, Addr: f.Dst}
 }
 

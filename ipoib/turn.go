@@ -20,6 +20,7 @@ func (e *engine) turn(ready readiness, now time.Time) {
 	e.now = now
 	if ready.woken {
 		e.helper.Finish(now)
+		e.portHelper.Finish(now)
 		e.reconcile(now)
 	}
 	e.followHost(ready.stack, now)
@@ -28,7 +29,7 @@ func (e *engine) turn(ready readiness, now time.Time) {
 		e.lastPacket = now
 	}
 	// The host often answers a packet inside our write, so the answer is there already.
-	if !e.closing && (ready.device || delivered || e.mode.phase == emptyingDevice) {
+	if ready.device || delivered || e.mode.phase == emptyingDevice {
 		e.transmit(now)
 	}
 	e.timed.Tick(now)
@@ -42,7 +43,15 @@ func (e *engine) nextTurn() (watchDevice bool, deadline time.Time) {
 	paused := e.link.PausedUntil(e.now)
 	deadline = when.Earliest(e.timed.Deadline(), e.stack.Deadline())
 	deadline = when.Earliest(deadline, when.Earliest(paused, e.tasks.deadline()))
-	return paused.IsZero() && !e.closing, deadline
+	return e.readsDevice(e.now), deadline
+}
+
+// readsDevice reports false while the host's packets are better left in the device.
+// That includes the moment in which the host has started to send, and the link has
+// yet to learn that the interface is up.
+func (e *engine) readsDevice(now time.Time) bool {
+	comingUp := !e.link.Up() && e.link.Carrier() && e.control.Settling()
+	return !e.closing && !comingUp && !e.side.Full() && e.link.PausedUntil(now).IsZero()
 }
 
 func (e *engine) followHost(readable bool, now time.Time) {
@@ -62,7 +71,7 @@ func (e *engine) followHost(readable bool, now time.Time) {
 
 // transmit takes one batch from the device, straight into the adapter's memory.
 func (e *engine) transmit(now time.Time) {
-	for packets, bytes := 0, 0; packets < batchPackets && bytes < batchBytes && e.link.PausedUntil(now).IsZero(); packets++ {
+	for packets, bytes := 0, 0; packets < batchPackets && bytes < batchBytes && e.readsDevice(now); packets++ {
 		p, err := e.device.Read(e.link.Buffer())
 		if err != nil {
 			e.die(fmt.Errorf("%s: %w", e.name, err), now)

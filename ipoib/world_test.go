@@ -189,7 +189,8 @@ func (n *node) start() {
 	random := rand.New(rand.NewPCG(w.random.Uint64(), 0))
 	n.adapter = &simAdapter{Port: port}
 	e, err := newEngine(&config, parts{
-		port: n.adapter, device: n.host, stack: n.host, newSide: ip.New, helper: &simHelper{node: n}, stats: counters, rand: random,
+		port: n.adapter, device: n.host, stack: n.host, newSide: ip.New, helper: &simHelper{node: n}, portHelper: &simHelper{node: n},
+		stats: counters, rand: random,
 	}, time.Now())
 	if err != nil {
 		w.t.Fatal(err)

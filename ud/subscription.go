@@ -56,6 +56,9 @@ func (tr *Transport) Unsubscribe(ip netip.Addr, use Use, now time.Time) {
 	key := subscriptionKey(ip)
 	s := tr.subscribed[key]
 	if s.holders[use]--; s.holders[ForHost]+s.holders[ForAddress] > 0 {
+		if s.group == nil {
+			tr.awaitJoin(s) // in the queue of the use that is left
+		}
 		return
 	}
 	if s.group != nil {

@@ -83,6 +83,12 @@ func (c *Control) Refresh() (ticket uint64) {
 // or has just failed.
 func (c *Control) Refreshed(ticket uint64) bool { return c.readsEnded >= ticket || !c.retryAt.IsZero() }
 
+// Settling reports whether a request is under way or due, after which Running may
+// be different.
+func (c *Control) Settling() bool {
+	return c.retryAt.IsZero() && (c.readsEnded < c.readsWanted || c.carrier != c.wanted.carrier)
+}
+
 // Err is ErrGone once the interface is gone.
 func (c *Control) Err() error { return c.err }
 
@@ -114,7 +120,7 @@ func (c *Control) Tick(now time.Time) {
 	}
 	c.retryAt = time.Time{}
 	read := c.readsEnded < c.readsWanted && (!c.justRead || c.Applied())
-	switch c.justRead = read; {
+	switch c.justRead = read && !c.Applied(); {
 	case read:
 		c.read()
 	case c.state.MTU != c.wanted.mtu:

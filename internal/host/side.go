@@ -31,6 +31,9 @@ type Side interface {
 
 	// Transmit sends on a packet that was read from the Device.
 	Transmit(p packet.Packet, now time.Time)
+	// Full reports whether so many packets wait in the Side that the Device should
+	// keep the next ones. An event of the Stack ends that.
+	Full() bool
 	// Handle takes one of the Stack's events.
 	Handle(e *Event, now time.Time)
 	// SetPolicy replaces the settings.

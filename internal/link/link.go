@@ -38,6 +38,9 @@ type Host interface {
 	// LinkUp and LinkDown enclose the time in which the host may send.
 	LinkUp(now time.Time)
 	LinkDown(now time.Time)
+	// Busy reports whether the host still has packets to send, or is still
+	// forgetting what it knew before LinkDown.
+	Busy() bool
 	// Announce says that the host's addresses should be announced again, because
 	// Self has changed or there are new stations to hear it.
 	Announce(now time.Time)

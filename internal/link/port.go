@@ -62,18 +62,25 @@ func (w *portWatch) Tick(now time.Time) {
 	l, rejoin := w.link, w.rejoin
 	w.readAt, w.reading, w.wanted, w.rejoin = now, true, false, false
 	var (
-		info         verbs.PortInfo
-		err, dialErr error
+		info    verbs.PortInfo
+		err     error
+		dialErr = w.kernelDial
 	)
 	l.cfg.Helper.Do(func() {
 		info, err = l.cfg.Port.Info()
-		dialErr = explainDial(l.endpoint.CanDial())
+		// Once rdma_cm has worked, a passing failure must not end its connections.
+		if dialErr != nil {
+			dialErr = explainDial(l.endpoint.CanDial())
+		}
 	}, func(now time.Time) {
-		if w.reading = false; err != nil {
-			l.fail(err)
-		} else {
+		switch w.reading = false; {
+		case err == nil:
 			w.kernelDial = dialErr
 			l.portRead(info, rejoin, now)
+		case rejoin || !w.usable():
+			l.fail(err)
+		default: // No event has cast doubt on the last reading.
+			l.cfg.Log.Warn("cannot read the port", "error", err)
 		}
 		l.subnet.release(now)
 	})

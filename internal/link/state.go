@@ -95,9 +95,9 @@ func (l *Link) conditions(now time.Time) conditions {
 func (l *Link) workDone() bool {
 	switch l.state {
 	case clearing, resetting:
-		return !l.peers.Clearing() && !l.datagrams.Dropping()
+		return !l.peers.Clearing() && !l.datagrams.Dropping() && !l.host.Busy()
 	case draining:
-		return l.peers.Settled() && !l.peers.Busy()
+		return l.peers.Settled() && !l.peers.Busy() && !l.host.Busy()
 	case leaving:
 		return l.flushed && !l.peers.Clearing() && !l.datagrams.Dropping() && !l.subnet.Busy() && !l.connections.Busy()
 	default:

@@ -141,8 +141,8 @@ func (t *Table) Len() int { return len(t.entries) }
 // wait for stay.
 func (t *Table) Flush() { t.flushing.Start(&t.all) }
 
-// Flushing reports whether Flush has entries left to visit.
-func (t *Table) Flushing() bool { return t.flushing.Active() }
+// Flushing reports whether Flush or Stop has entries left to visit.
+func (t *Table) Flushing() bool { return t.flushing.Active() || t.clearing.Active() }
 
 // Deadline is when Tick is next due.
 func (t *Table) Deadline() time.Time {

@@ -24,8 +24,9 @@ type side struct {
 	policy     neigh.Policy
 	linkLocal  linkLocal
 	// unrouted holds the packets of flows whose next hop the host is being asked for.
-	unrouted map[host.Flow]*outbox.Queue
-	scratch  []byte
+	unrouted      map[host.Flow]*outbox.Queue
+	unroutedBytes int
+	scratch       []byte
 }
 
 // New returns the side for a link that has not started.
@@ -87,6 +88,8 @@ func (s *side) LinkUp(time.Time) {
 }
 
 func (s *side) LinkDown(time.Time) { s.neighbours.Stop() }
+
+func (s *side) Busy() bool { return len(s.unrouted) > 0 || s.Forgetting() }
 
 func (s *side) Announce(time.Time) { s.neighbours.Announce() }
 

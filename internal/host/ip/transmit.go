@@ -4,13 +4,20 @@ import (
 	"time"
 
 	"ipoibd/internal/host"
+	"ipoibd/internal/outbox"
 	"ipoibd/internal/packet"
 	"ipoibd/internal/stats"
 	"ipoibd/internal/wire"
 )
 
-// unroutedBytes bounds the packets of one flow that wait for its next hop.
-var unroutedBytes = 4 << 20
+// maxUnrouted bounds the bytes that wait for their next hops, and so the work of
+// the turn that sends them. The packet that passes it is the last to be read.
+const maxUnrouted = 128 << 10
+
+// unroutedLimit is that of one flow's queue, which therefore never binds.
+var unroutedLimit = 4 * maxUnrouted
+
+func (s *side) Full() bool { return s.unroutedBytes >= maxUnrouted }
 
 // Transmit takes a packet through next hop and neighbour to the link.
 func (s *side) Transmit(p packet.Packet, now time.Time) {
@@ -31,7 +38,7 @@ func (s *side) Transmit(p packet.Packet, now time.Time) {
 		return
 	}
 	if len(s.unrouted) > 0 && s.unrouted[flow] != nil {
-		s.unrouted[flow].Push(p) // behind those that wait already
+		s.hold(s.unrouted[flow], p) // behind those that wait already
 		return
 	}
 	hop := s.Stack.NextHop(flow, now)
@@ -39,9 +46,15 @@ func (s *side) Transmit(p packet.Packet, now time.Time) {
 		s.send(hop, p, now)
 		return
 	}
-	queue := s.Outbox.NewLowQueue(&unroutedBytes, stats.DropNextHopQueueFull)
-	queue.Push(p)
+	queue := s.Outbox.NewLowQueue(&unroutedLimit, stats.DropNextHopQueueFull)
 	s.unrouted[flow] = &queue
+	s.hold(&queue, p)
+}
+
+func (s *side) hold(queue *outbox.Queue, p packet.Packet) {
+	before := queue.Bytes()
+	queue.Push(p)
+	s.unroutedBytes += queue.Bytes() - before
 }
 
 func (s *side) hopFound(flow host.Flow, hop host.Hop, now time.Time) {
@@ -49,6 +62,7 @@ func (s *side) hopFound(flow host.Flow, hop host.Hop, now time.Time) {
 	if queue == nil {
 		return
 	}
+	s.unroutedBytes -= queue.Bytes()
 	if delete(s.unrouted, flow); s.Link.Up() {
 		queue.Each(func(p packet.Packet) { s.send(hop, p, now) })
 	} else {
