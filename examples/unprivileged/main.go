@@ -73,7 +73,7 @@ func run() error {
 		ReadHeaderTimeout: 10 * time.Second,
 	}
 	defer web.Close()
-	go web.Serve(listener)
+	go func() { _ = web.Serve(listener) }() // A failure shows in the fetch.
 
 	for _, mode := range []ipoib.Mode{ipoib.Datagram, ipoib.Connected} {
 		if err := fetchIn(ctx, mode, client, server, page); err != nil {

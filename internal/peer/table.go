@@ -172,7 +172,9 @@ func (t *Table) Greeted(id wire.ID, now time.Time) {
 }
 
 // Settled reports whether every move that the last change of mode started has ended.
-func (t *Table) Settled() bool { return t.unsettled == 0 && (!t.switching || !t.reconsidering.Active()) }
+func (t *Table) Settled() bool {
+	return t.unsettled == 0 && (!t.switching || !t.reconsidering.Active())
+}
 
 // NeedsKernelDial reports whether a peer in use may be on UD for want of
 // Policy.KernelDial.
