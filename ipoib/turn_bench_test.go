@@ -53,7 +53,10 @@ func BenchmarkTurn(b *testing.B) {
 	}
 	poller, err := newPoller()
 	check(err)
-	p := parts{newSide: ip.New, helper: helper.New(poller.wake), stats: new(stats.Set), rand: rand.New(rand.NewPCG(1, 2))}
+	p := parts{
+		newSide: ip.New, helper: helper.New(poller.wake), portHelper: helper.New(poller.wake),
+		stats: new(stats.Set), rand: rand.New(rand.NewPCG(1, 2)),
+	}
 	p.port, err = fabric.New(1).Port(netip.MustParseAddr("10.0.0.1"))
 	check(err)
 	p.device, p.stack, err = userdev.Open(tuntest.NewChannelTUN().TUN(), p.stats, poller.wake)
