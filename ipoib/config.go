@@ -27,6 +27,12 @@ type Config struct {
 	// With wireguard/tun's netstack, a program needs no privilege. Every address
 	// is then taken to be on the link. The interface closes TUN, also if Open fails.
 	TUN wgtun.Device
+	// Ethernet presents the link to the host as Ethernet: the device is a TAP, and
+	// the kernel keeps the neighbours. The wire stays plain IPoIB.
+	Ethernet bool
+	// Persist lets the device outlive the process, with its carrier off, for a
+	// later Open to adopt. Close still removes it.
+	Persist bool
 	// Addresses are added to the interface. With TUN, they say which addresses
 	// its stack has.
 	Addresses []netip.Prefix
@@ -37,6 +43,9 @@ type Config struct {
 	// ClaimQP1 takes the connection management class on a real adapter, so that
 	// kernel IPoIB peers can connect to this host. It keeps ib_cm from loading.
 	ClaimQP1 bool
+	// TrafficClass and ServiceLevel mark packets on RoCE, where no subnet
+	// administrator gives them. The upper six bits of the first are the DSCP.
+	TrafficClass, ServiceLevel int
 
 	// Settings are those to start with. Nil means DefaultSettings.
 	Settings *Settings

@@ -33,6 +33,8 @@ const (
 	Datagram = api.Datagram
 	// Connected opens a reliable connection to each peer that takes one.
 	Connected = api.Connected
+	// Auto keeps datagram mode's MTU, and connects to a peer only while that takes bulk traffic.
+	Auto = api.Auto
 )
 
 // DefaultSettings returns the settings that an interface has unless told.

@@ -22,15 +22,26 @@ const (
 	allOffloads     = offloadChecksum | offloadTCP | offloadECN | offloadUDP
 )
 
+// Options say what kind of device to make.
+type Options struct {
+	// Ethernet makes a TAP.
+	Ethernet bool
+}
+
+// OpenWith is Open with options.
+func OpenWith(name string, o Options, counters *stats.Set) (*Device, error) {
+	return open(clonePath, name, o, allOffloads, counters)
+}
+
 // Open makes a TUN device in the calling thread's network namespace, with every
 // offload that the kernel has. The interface is down and has no carrier. One that
 // exists already is never taken over.
 func Open(name string, counters *stats.Set) (*Device, error) {
-	return open(clonePath, name, allOffloads, counters)
+	return OpenWith(name, Options{}, counters)
 }
 
 // open asks only for the wanted offloads. With none, the device has no virtio header.
-func open(path, name string, wanted int, counters *stats.Set) (*Device, error) {
+func open(path, name string, o Options, wanted int, counters *stats.Set) (*Device, error) {
 	if err := CheckName(name); err != nil {
 		return nil, err
 	}
@@ -47,7 +58,7 @@ func open(path, name string, wanted int, counters *stats.Set) (*Device, error) {
 	if wanted != 0 && hasVirtioHeader(fd) {
 		d.headerLen = virtioLen
 	}
-	if err := d.attach(name); err != nil {
+	if err := d.attach(name, o); err != nil {
 		defer d.Close()
 		return nil, d.explainAttach(name, err)
 	}
@@ -65,12 +76,15 @@ func hasVirtioHeader(fd int) bool {
 
 // attach creates the interface. IFF_TUN_EXCL keeps it from taking over a persistent
 // device of the same name.
-func (d *Device) attach(name string) error {
+func (d *Device) attach(name string, o Options) error {
 	request, err := unix.NewIfreq(name)
 	if err != nil {
 		return err
 	}
 	flags := uint16(unix.IFF_TUN | unix.IFF_NO_PI | unix.IFF_TUN_EXCL)
+	if o.Ethernet {
+		flags ^= unix.IFF_TUN | unix.IFF_TAP
+	}
 	if d.headerLen > 0 {
 		flags |= unix.IFF_VNET_HDR
 	}

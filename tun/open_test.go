@@ -36,7 +36,7 @@ func must(t testing.TB, err error) {
 
 func mustOpen(t testing.TB, name string, offloads int) *Device {
 	t.Helper()
-	d, err := open(clonePath, name, offloads, new(stats.Set))
+	d, err := open(clonePath, name, Options{}, offloads, new(stats.Set))
 	must(t, err)
 	t.Cleanup(func() { d.Close() })
 	return d
@@ -159,7 +159,7 @@ func TestBadNames(t *testing.T) {
 }
 
 func TestMissingDeviceFile(t *testing.T) {
-	_, err := open(filepath.Join(t.TempDir(), "tun"), "ib0", allOffloads, new(stats.Set))
+	_, err := open(filepath.Join(t.TempDir(), "tun"), "ib0", Options{}, allOffloads, new(stats.Set))
 	wantError(t, err, "no such file", "modprobe tun")
 	wantError(t, explainOpen(clonePath, unix.ENODEV), "not loaded", "modprobe tun")
 	wantError(t, explainOpen(clonePath, unix.EACCES), "permission denied", "chmod")

@@ -134,7 +134,7 @@ func TestMisuse(t *testing.T) {
 		"up ib0 --set net.ipoib.ib1.mtu=1500": "is not for ib0",
 		"up ib0 --timeout soon":               "is not a time",
 		"mode conected":                       "did you mean connected?",
-		"mode ib0 rc":                         "use datagram or connected",
+		"mode ib0 rc":                         "use datagram, connected or auto",
 		"mode connected ib0":                  "the name comes before the mode",
 		"sysctl":                              "use -a",
 		"sysctl -w mode":                      "KEY=VALUE",
@@ -219,7 +219,7 @@ func TestSysctl(t *testing.T) {
 	expectOutput(t, "sysctl -qw net/ipoib/ib0.8001/cm/accept=no", "")
 	expectOutput(t, "sysctl net.ipoib.ib0.8001.cm.accept -n", "0\n")
 	expectOutput(t, "sysctl -Ne net.ipoib.ib0.soft nonsense", "net.ipoib.ib0.soft.peers\nnet.ipoib.ib0.soft.allow\n")
-	expectOutput(t, "sysctl -nd mode", tunable.Mode.Meaning+" Takes datagram or connected; datagram by default.\n")
+	expectOutput(t, "sysctl -nd mode", tunable.Mode.Meaning+" Takes datagram, connected or auto; datagram by default.\n")
 	expectError(t, "sysctl net.ipoib.ib0.mtu=2000 net.ipoib.ib9.mtu=2000", exitFailed, `"ib9"`)
 	expectOutput(t, "sysctl --json net.ipoib.ib0.mtu", "{\n  \"net.ipoib.ib0.mtu\": \"1500\"\n}\n")
 

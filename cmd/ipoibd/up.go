@@ -52,10 +52,12 @@ func tunableFlags() []cli.Flag {
 		&cli.StringFlag{Name: "underlay", Usage: "use the embedded adapter, on the network of `IFACE|ADDR`"},
 		&cli.StringSliceFlag{Name: "peer", Usage: "copy group packets to the underlay address `ADDR`"},
 		&cli.StringSliceFlag{Name: "address", Usage: "give the interface the address `CIDR`"},
-		&cli.StringFlag{Name: "mode", Usage: "start in `MODE`: datagram (the default) or connected"},
+		&cli.StringFlag{Name: "mode", Usage: "start in `MODE`: datagram (the default), connected or auto"},
 		&cli.StringFlag{Name: "mtu", Usage: "keep the MTU at or below `BYTES`"},
 		&cli.StringFlag{Name: "pkey", Usage: "join the partition `HEX`"},
 		&cli.StringFlag{Name: "netns", Usage: "put the interface in the network namespace `NS`"},
+		switchFlag("ethernet", "present the link as Ethernet, for DHCP, bonds and containers"),
+		switchFlag("take-over", "take the place of the kernel's IPoIB interface of this name"),
 	}
 }
 

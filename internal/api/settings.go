@@ -25,6 +25,9 @@ const (
 	Datagram Mode = "datagram"
 	// Connected opens a reliable connection to each peer that takes one.
 	Connected Mode = "connected"
+	// Auto keeps datagram mode's MTU, and holds a connection to a peer only while
+	// that takes bulk traffic.
+	Auto Mode = "auto"
 )
 
 // Settings can change while the interface runs. Start from DefaultSettings.
@@ -38,9 +41,17 @@ type Settings struct {
 	PeerQueueBytes int
 	// BusyPoll is how long to look for more work before sleeping.
 	BusyPoll time.Duration
+	// AdaptivePoll looks for more work briefly before sleeping, while the traffic
+	// looks like requests and responses.
+	AdaptivePoll bool
 
 	// AcceptConnections lets peers send to this host over connections.
 	AcceptConnections bool
+	// Offload lets a GSO super-packet cross a connection to another ipoibd whole,
+	// with its segment size and its unfinished checksum.
+	Offload bool
+	// ProbeRDMA lets peers try RDMA WRITE and READ on a scratch region of this host.
+	ProbeRDMA bool
 	// MaxConnections bounds the connections in each direction.
 	MaxConnections int
 	// IdleTimeout closes a connection that has carried nothing for so long.
@@ -73,7 +84,9 @@ func DefaultSettings() Settings {
 	return Settings{
 		Mode:              Datagram,
 		PeerQueueBytes:    8 << 20,
+		AdaptivePoll:      true,
 		AcceptConnections: true,
+		Offload:           true,
 		MaxConnections:    4096,
 		IdleTimeout:       time.Minute,
 		MaxNeighbours:     16384,
@@ -92,8 +105,8 @@ const (
 // Validate says what is wrong with s, if anything.
 func (s Settings) Validate() error {
 	switch {
-	case s.Mode != Datagram && s.Mode != Connected:
-		return fmt.Errorf("unknown mode %q: use %s or %s", s.Mode, Datagram, Connected)
+	case s.Mode != Datagram && s.Mode != Connected && s.Mode != Auto:
+		return fmt.Errorf("unknown mode %q: use %s, %s or %s", s.Mode, Datagram, Connected, Auto)
 	case s.MTU != 0 && (s.MTU < minMTU || s.MTU > maxMTU):
 		return fmt.Errorf("MTU %d is out of range: use %d to %d, or 0 for the mode's own", s.MTU, minMTU, maxMTU)
 	case min(s.PeerQueueBytes, s.MaxConnections, s.MaxNeighbours, s.MaxGroups) <= 0,

@@ -13,13 +13,18 @@ type Status struct {
 	Up bool `json:"up"`
 	// Waiting says in words what a link that is not up waits for.
 	Waiting string `json:"waiting,omitempty"`
-	Mode    Mode   `json:"mode"`
+	// Warnings say what the host asks of the interface that it cannot do, or what
+	// else needs the operator's attention, each with its remedy.
+	Warnings []string `json:"warnings,omitempty"`
+	Mode     Mode     `json:"mode"`
 	// MTU is the interface's; DatagramMTU is the largest IP packet in one UD
 	// message; MaxMTU is the most that the present mode allows.
 	MTU         int `json:"mtu"`
 	DatagramMTU int `json:"datagram_mtu"`
 	MaxMTU      int `json:"max_mtu"`
 
+	// MAC is the interface's Ethernet address, where it is presented as Ethernet.
+	MAC         string     `json:"mac,omitempty"`
 	LinkAddress string     `json:"link_address"`
 	QPN         uint32     `json:"qpn"`
 	PKey        uint16     `json:"pkey"`
@@ -77,8 +82,12 @@ type GroupStatus struct {
 type PeerStatus struct {
 	LinkAddress string       `json:"link_address"`
 	Addresses   []netip.Addr `json:"addresses"`
+	// MAC is the peer's stand-in address on an interface presented as Ethernet.
+	MAC string `json:"mac,omitempty"`
 	// Transport is how this host sends to the peer: "UD" or "RC".
 	Transport string `json:"transport"`
+	// RxTransport is how the peer's last packet came. It is absent if none has.
+	RxTransport string `json:"rx_transport,omitempty"`
 	// MTU is the largest IP packet that the transport carries whole.
 	MTU int `json:"mtu"`
 	// Reason says why the peer is not on RC although the mode is connected.
@@ -86,6 +95,22 @@ type PeerStatus struct {
 	// Ipoibd says that the peer runs ipoibd too.
 	Ipoibd      bool `json:"ipoibd"`
 	QueuedBytes int  `json:"queued_bytes"`
+
+	// These count unicast IP packets since the peer was last idle for long.
+	TxPackets uint64 `json:"tx_packets"`
+	TxBytes   uint64 `json:"tx_bytes"`
+	RxPackets uint64 `json:"rx_packets"`
+	RxBytes   uint64 `json:"rx_bytes"`
+	// Drops counts the packets for the peer that this host discarded.
+	Drops uint64 `json:"drops"`
+	// Retransmits counts RoCE packets, and only the embedded adapter reports them.
+	Retransmits uint64 `json:"retransmits"`
+	// LastFailure says why a connection or the path to the peer last failed.
+	LastFailure   string    `json:"last_failure,omitempty"`
+	LastFailureAt time.Time `json:"last_failure_at,omitzero"`
+	// SuspectSize says that a connection failed while small packets passed, as
+	// when the path drops large ones.
+	SuspectSize bool `json:"suspect_size,omitempty"`
 }
 
 // Switch is the outcome of a change of mode.

@@ -11,7 +11,11 @@ const (
 	RxUDPackets
 	RxRCPackets
 	RxBytes
+	TxSuperPackets
+	RxSuperPackets
 	Fragmented
+	Reassembled
+	ECNMarks
 	ModeSwitches
 	FenceTimeouts
 	DuplicateAddresses
@@ -46,6 +50,10 @@ var CountLabels = [numCounts]Label{
 	RxRCPackets:        {"rx_rc_packets", "IP packets received over connections."},
 	RxBytes:            {"rx_bytes", "Bytes of IP packets received."},
 	Fragmented:         {"fragmented_packets", "Packets that the daemon fragmented to fit their path."},
+	TxSuperPackets:     {"tx_super_packets", "GSO super-packets sent whole over connections."},
+	RxSuperPackets:     {"rx_super_packets", "GSO super-packets received whole over connections."},
+	Reassembled:        {"reassembled_packets", "Packets that another ipoibd had fragmented, and this one put together."},
+	ECNMarks:           {"ecn_marks", "TCP packets marked with ECN because they had waited too long for a peer."},
 	ModeSwitches:       {"mode_switches", "Changes of mode."},
 	FenceTimeouts:      {"fence_timeouts", "Changes of transport that the peer did not confirm in time."},
 	DuplicateAddresses: {"duplicate_addresses", "Times that another host was found to hold one of this host's addresses."},

@@ -9,6 +9,11 @@ const (
 	DropBadHostPacket
 	DropTooManySegments
 	DropLinkDown
+	DropForeignMAC
+	DropUnknownMAC
+	DropForeignEtherType
+	DropStationLimit
+	DropUnderlayLoop
 	DropNoRoute
 	DropNextHopQueueFull
 	DropNeighbourLimit
@@ -16,6 +21,7 @@ const (
 	DropUnreachable
 	DropNoPath
 	DropPeerQueueFull
+	DropCongestion
 	DropTooBig
 	DropGroupLimit
 	DropGroupQueueFull
@@ -40,6 +46,7 @@ const (
 	// On the way in.
 	DropMalformed
 	DropUnknownType
+	DropReassembly
 	DropBadMAD
 	DropStrayMAD
 	DropHostQueueFull
@@ -54,6 +61,11 @@ var DropLabels = [numDrops]Label{
 	DropBadHostPacket:      {"bad_host_packet", "The host sent something that is not a well-formed IP packet."},
 	DropTooManySegments:    {"too_many_segments", "A program's own device split a GSO packet into more segments than one read holds. The rest of that packet was lost."},
 	DropLinkDown:           {"link_down", "The link was not up."},
+	DropForeignMAC:         {"foreign_mac", "The host sent an Ethernet frame from another MAC than the interface's, as a bridge or macvlan does."},
+	DropUnknownMAC:         {"unknown_mac", "The host sent an Ethernet frame to a MAC that stands for no peer. It is made to ask again."},
+	DropForeignEtherType:   {"foreign_ethertype", "The host sent an Ethernet frame that is not IPv4, IPv6 or ARP."},
+	DropStationLimit:       {"station_limit", "The table of stand-in MACs was full of peers in use."},
+	DropUnderlayLoop:       {"underlay_loop", "The host routed one of the embedded adapter's own packets back into the interface."},
 	DropNoRoute:            {"no_route", "The kernel named no next hop on this interface."},
 	DropNextHopQueueFull:   {"next_hop_queue_full", "Too many packets waited for the kernel to name their next hop."},
 	DropNeighbourLimit:     {"neighbour_limit", "The neighbour table was full."},
@@ -61,6 +73,7 @@ var DropLabels = [numDrops]Label{
 	DropUnreachable:        {"unreachable", "The next hop did not answer address resolution."},
 	DropNoPath:             {"no_path", "The fabric gave no path to the peer."},
 	DropPeerQueueFull:      {"peer_queue_full", "The peer took packets more slowly than they came, and its queue was full."},
+	DropCongestion:         {"congestion", "A TCP packet without ECN had waited too long for a peer, and was dropped to slow its sender."},
 	DropTooBig:             {"too_big", "The packet exceeded the path MTU and had DF set, or was IPv6. The sender is told by ICMP."},
 	DropGroupLimit:         {"group_limit", "The table of multicast groups was full."},
 	DropGroupQueueFull:     {"group_queue_full", "Too many packets waited for one multicast group."},
@@ -83,6 +96,7 @@ var DropLabels = [numDrops]Label{
 
 	DropMalformed:     {"malformed", "An IPoIB header, IP packet, ARP or neighbour discovery message was not well formed."},
 	DropUnknownType:   {"unknown_type", "The packet's EtherType is not one that this link carries."},
+	DropReassembly:    {"reassembly_failed", "A packet that another ipoibd had fragmented did not arrive whole."},
 	DropBadMAD:        {"bad_mad", "A management datagram was not well formed."},
 	DropStrayMAD:      {"stray_mad", "A management datagram matched no request or connection, or came from the wrong port."},
 	DropHostQueueFull: {"host_queue_full", "A program's own device took packets more slowly than they arrived, and its queue was full."},

@@ -53,8 +53,8 @@ func choice[T any](allowed string, words map[string]T, format func(T) string) ki
 	}
 }
 
-var modes = choice("datagram or connected",
-	map[string]ipoib.Mode{"datagram": ipoib.Datagram, "connected": ipoib.Connected},
+var modes = choice("datagram, connected or auto",
+	map[string]ipoib.Mode{"datagram": ipoib.Datagram, "connected": ipoib.Connected, "auto": ipoib.Auto},
 	func(m ipoib.Mode) string { return string(m) })
 
 var levels = choice("debug, info, warn or error",

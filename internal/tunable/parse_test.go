@@ -59,8 +59,8 @@ func TestEachHabitGivesTheCleanResult(t *testing.T) {
 }
 
 var badLines = map[string]string{
-	"net.ipoib.ib0.mode = conected":            `mode: "conected" is not allowed (did you mean connected?): use datagram or connected`,
-	"net.ipoib.ib0.mode =":                     "use datagram or connected",
+	"net.ipoib.ib0.mode = conected":            `mode: "conected" is not allowed (did you mean connected?): use datagram, connected or auto`,
+	"net.ipoib.ib0.mode =":                     "use datagram, connected or auto",
 	"net.ipoib.ib0.mdoe = connected":           "the nearest is net.ipoib.ib0.mode",
 	"net.ipoib.ib0.8001.cm.acept = 1":          "the nearest is net.ipoib.ib0/8001.cm.accept",
 	"net.ipoib.ib0.accept = 1":                 "the nearest is net.ipoib.ib0.cm.accept",

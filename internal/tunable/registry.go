@@ -21,6 +21,7 @@ type Values struct {
 	Settings      ipoib.Settings
 	LogLevel      slog.Level
 	MetricsListen string
+	TakeOver      bool
 }
 
 // Defaults returns the values that hold where nothing is set.
@@ -144,7 +145,7 @@ func define[T any](key string, isLive bool, k kind[T], field func(*Values) *T, m
 // The tunables that other code treats specially.
 var (
 	Mode = define("mode", live, modes, func(v *Values) *ipoib.Mode { return &v.Settings.Mode },
-		"How this host sends: over one UD queue pair, or over a connection to each peer.")
+		"How this host sends: over one UD queue pair, over a connection to each peer, or over a connection only to peers that take bulk traffic.")
 	MTU = define("mtu", live, mtu, func(v *Values) *int { return &v.Settings.MTU },
 		"A ceiling on the interface's MTU, kept across switches; 0 gives the most that the mode allows.")
 	Device = define("device", atStart, word("DEVICE, DEVICE:PORT or a port GUID"), func(v *Values) *string { return &v.Config.Device },
@@ -166,6 +167,12 @@ var All = []*Tunable{
 		"The partition; if empty, the one that a name such as ib0.8001 implies, or else the port's first."),
 	define("netns", atStart, word("a name from `ip netns`, or a path"), func(v *Values) *string { return &v.Config.Netns },
 		"The network namespace to put the interface in; the adapter stays where the daemon starts."),
+	define("ethernet", atStart, boolean, func(v *Values) *bool { return &v.Config.Ethernet },
+		"Present the link as Ethernet, for DHCP, bonds, routing daemons and containers."),
+	define("take_over", atStart, boolean, func(v *Values) *bool { return &v.TakeOver },
+		"Take the place of the kernel's IPoIB interface of this name, until `ipoibd down` gives it back."),
+	define("persist", atStart, boolean, func(v *Values) *bool { return &v.Config.Persist },
+		"Keep the device, with its addresses and routes, if the daemon dies; the next start adopts it."),
 	define("send_queue_size", atStart, integer(2, 8192), func(v *Values) *int { return &v.Config.SendQueue },
 		"The size of the adapter's send queue, in full-size messages."),
 	define("recv_queue_size", atStart, integer(2, 8192), func(v *Values) *int { return &v.Config.RecvQueue },
@@ -174,8 +181,12 @@ var All = []*Tunable{
 		"The most bytes that may wait for one peer."),
 	define("busy_poll", live, microseconds(100*time.Millisecond), func(v *Values) *time.Duration { return &v.Settings.BusyPoll },
 		"How long to look for more work before sleeping, which trades processor time for latency."),
+	define("adaptive_poll", live, boolean, func(v *Values) *bool { return &v.Settings.AdaptivePoll },
+		"Look for more work briefly before sleeping, only while the traffic looks like requests and responses."),
 	define("cm.accept", live, boolean, func(v *Values) *bool { return &v.Settings.AcceptConnections },
 		"Whether peers may open connections to this host, in either mode."),
+	define("cm.offload", live, boolean, func(v *Values) *bool { return &v.Settings.Offload },
+		"Send and accept GSO super-packets whole, on new connections with other ipoibd hosts."),
 	define("cm.qp1", atStart, boolean, func(v *Values) *bool { return &v.Config.ClaimQP1 },
 		"On a real adapter, answer kernel peers' connection requests; this keeps ib_cm from loading."),
 	define("cm.max_connections", live, integer(1, 1<<20), func(v *Values) *int { return &v.Settings.MaxConnections },
@@ -192,12 +203,18 @@ var All = []*Tunable{
 		"How long an unused neighbour is kept."),
 	define("mcast.max_groups", live, integer(1, 1<<16), func(v *Values) *int { return &v.Settings.MaxGroups },
 		"The most multicast groups joined or sent to."),
+	define("roce.traffic_class", atStart, integer(0, 255), func(v *Values) *int { return &v.Config.TrafficClass },
+		"The traffic class of RoCE packets: the DSCP times 4, plus the ECN bits."),
+	define("roce.sl", atStart, integer(0, 15), func(v *Values) *int { return &v.Config.ServiceLevel },
+		"The service level of RoCE packets, from which a real adapter takes their VLAN priority."),
 	define("soft.peers", live, hosts, func(v *Values) *[]netip.Addr { return &v.Settings.Peers },
 		"Underlay addresses that get a copy of each group packet, for networks without multicast (embedded adapter)."),
 	define("soft.allow", live, networks, func(v *Values) *[]netip.Prefix { return &v.Settings.Allow },
 		"Sources to accept beyond the underlay's own subnets and soft.peers (embedded adapter)."),
 	define("ats.publish", live, boolean, func(v *Values) *bool { return &v.Settings.PublishATS },
 		"Publish the interface's addresses as Address Translation Service records (InfiniBand)."),
+	define("probe.rdma", live, boolean, func(v *Values) *bool { return &v.Settings.ProbeRDMA },
+		"Let a peer's `ipoibd probe --rdma` write and read a scratch region of this host's memory."),
 	define("log.level", live, levels, func(v *Values) *slog.Level { return &v.LogLevel },
 		"The least important kind of message to log."),
 	define("metrics.listen", live, listenAddress, func(v *Values) *string { return &v.MetricsListen },

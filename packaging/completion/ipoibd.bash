@@ -14,7 +14,7 @@ _ipoibd() {
 		candidates=(up down mode status sysctl ports resolve monitor flush --help --version)
 	elif [[ $word == -* ]]; then
 		case $command in
-		up) candidates=(--device --underlay --peer --address --mode --mtu --pkey --netns --config --set --timeout --foreground --help) ;;
+		up) candidates=(--device --underlay --peer --address --mode --mtu --pkey --netns --ethernet --take-over --config --set --timeout --foreground --help) ;;
 		down) candidates=(--netns --help) ;;
 		mode) candidates=(--json --netns --help) ;;
 		status) candidates=(--json --netns --help) ;;
@@ -35,7 +35,7 @@ _ipoibd() {
 		*" --mode") candidates=(datagram connected) ;;
 		*" --class") candidates=(cm sa event data) ;;
 		*" --set")
-			candidates=('mode=' 'mtu=' 'device=' 'underlay=' 'address=' 'pkey=' 'netns=' 'send_queue_size=' 'recv_queue_size=' 'peer_queue_bytes=' 'busy_poll=' 'cm.accept=' 'cm.qp1=' 'cm.max_connections=' 'cm.idle_timeout=' 'neigh.max_entries=' 'neigh.reachable_time=' 'neigh.retrans_time=' 'neigh.stale_time=' 'mcast.max_groups=' 'soft.peers=' 'soft.allow=' 'ats.publish=' 'log.level=' 'metrics.listen=')
+			candidates=('mode=' 'mtu=' 'device=' 'underlay=' 'address=' 'pkey=' 'netns=' 'ethernet=' 'take_over=' 'persist=' 'send_queue_size=' 'recv_queue_size=' 'peer_queue_bytes=' 'busy_poll=' 'adaptive_poll=' 'cm.accept=' 'cm.offload=' 'cm.qp1=' 'cm.max_connections=' 'cm.idle_timeout=' 'neigh.max_entries=' 'neigh.reachable_time=' 'neigh.retrans_time=' 'neigh.stale_time=' 'mcast.max_groups=' 'roce.traffic_class=' 'roce.sl=' 'soft.peers=' 'soft.allow=' 'ats.publish=' 'probe.rdma=' 'log.level=' 'metrics.listen=')
 			compopt -o nospace
 			;;
 		"up "*) ;;

@@ -17,7 +17,7 @@ function __ipoibd_values
         case class
             printf '%s\n' cm sa event data
         case set
-            printf '%s=\n' mode mtu device underlay address pkey netns send_queue_size recv_queue_size peer_queue_bytes busy_poll cm.accept cm.qp1 cm.max_connections cm.idle_timeout neigh.max_entries neigh.reachable_time neigh.retrans_time neigh.stale_time mcast.max_groups soft.peers soft.allow ats.publish log.level metrics.listen
+            printf '%s=\n' mode mtu device underlay address pkey netns ethernet take_over persist send_queue_size recv_queue_size peer_queue_bytes busy_poll adaptive_poll cm.accept cm.offload cm.qp1 cm.max_connections cm.idle_timeout neigh.max_entries neigh.reachable_time neigh.retrans_time neigh.stale_time mcast.max_groups roce.traffic_class roce.sl soft.peers soft.allow ats.publish probe.rdma log.level metrics.listen
     end
 end
 
@@ -33,10 +33,12 @@ complete -c ipoibd -n '__fish_seen_subcommand_from up' -l device -x -a '(__ipoib
 complete -c ipoibd -n '__fish_seen_subcommand_from up' -l underlay -x -a '(__ipoibd_values underlay)' -d 'use the embedded adapter, on the network of IFACE|ADDR'
 complete -c ipoibd -n '__fish_seen_subcommand_from up' -l peer -x -a '(__ipoibd_values peer)' -d 'copy group packets to the underlay address ADDR; may be repeated'
 complete -c ipoibd -n '__fish_seen_subcommand_from up' -l address -x -a '(__ipoibd_values address)' -d 'give the interface the address CIDR; may be repeated'
-complete -c ipoibd -n '__fish_seen_subcommand_from up' -l mode -x -a '(__ipoibd_values mode)' -d 'start in MODE: datagram (the default) or connected'
+complete -c ipoibd -n '__fish_seen_subcommand_from up' -l mode -x -a '(__ipoibd_values mode)' -d 'start in MODE: datagram (the default), connected or auto'
 complete -c ipoibd -n '__fish_seen_subcommand_from up' -l mtu -x -a '(__ipoibd_values mtu)' -d 'keep the MTU at or below BYTES'
 complete -c ipoibd -n '__fish_seen_subcommand_from up' -l pkey -x -a '(__ipoibd_values pkey)' -d 'join the partition HEX'
 complete -c ipoibd -n '__fish_seen_subcommand_from up' -l netns -x -a '(__ipoibd_values netns)' -d 'put the interface in the network namespace NS'
+complete -c ipoibd -n '__fish_seen_subcommand_from up' -l ethernet -d 'present the link as Ethernet, for DHCP, bonds and containers'
+complete -c ipoibd -n '__fish_seen_subcommand_from up' -l take-over -d 'take the place of the kernel'\''s IPoIB interface of this name'
 complete -c ipoibd -n '__fish_seen_subcommand_from up' -l config -r -F -d 'follow FILE in place of /etc/ipoibd/ipoibd.conf'
 complete -c ipoibd -n '__fish_seen_subcommand_from up' -l set -x -a '(__ipoibd_values set)' -d 'set a tunable, as KEY=VALUE with the bare key; may be repeated'
 complete -c ipoibd -n '__fish_seen_subcommand_from up' -l timeout -x -a '(__ipoibd_values timeout)' -d 'wait TIME for the link: 15s by default, 0 for ever'

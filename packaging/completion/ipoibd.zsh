@@ -28,7 +28,7 @@ _ipoibd_value() {
 	--device) compadd -- /sys/class/infiniband/*(N:t) ;;
 	--mode) compadd datagram connected ;;
 	--class) compadd cm sa event data ;;
-	--set) compadd -S = -- mode mtu device underlay address pkey netns send_queue_size recv_queue_size peer_queue_bytes busy_poll cm.accept cm.qp1 cm.max_connections cm.idle_timeout neigh.max_entries neigh.reachable_time neigh.retrans_time neigh.stale_time mcast.max_groups soft.peers soft.allow ats.publish log.level metrics.listen ;;
+	--set) compadd -S = -- mode mtu device underlay address pkey netns ethernet take_over persist send_queue_size recv_queue_size peer_queue_bytes busy_poll adaptive_poll cm.accept cm.offload cm.qp1 cm.max_connections cm.idle_timeout neigh.max_entries neigh.reachable_time neigh.retrans_time neigh.stale_time mcast.max_groups roce.traffic_class roce.sl soft.peers soft.allow ats.publish probe.rdma log.level metrics.listen ;;
 	esac
 }
 
@@ -58,10 +58,12 @@ up)
 		'--underlay[use the embedded adapter, on the network of IFACE|ADDR]: :_ipoibd_value'
 		'*--peer[copy group packets to the underlay address ADDR; may be repeated]: :_ipoibd_value'
 		'*--address[give the interface the address CIDR; may be repeated]: :_ipoibd_value'
-		'--mode[start in MODE\: datagram (the default) or connected]: :_ipoibd_value'
+		'--mode[start in MODE\: datagram (the default), connected or auto]: :_ipoibd_value'
 		'--mtu[keep the MTU at or below BYTES]: :_ipoibd_value'
 		'--pkey[join the partition HEX]: :_ipoibd_value'
 		'--netns[put the interface in the network namespace NS]: :_ipoibd_value'
+		'--ethernet[present the link as Ethernet, for DHCP, bonds and containers]'
+		'--take-over[take the place of the kernel'\''s IPoIB interface of this name]'
 		'--config[follow FILE in place of /etc/ipoibd/ipoibd.conf]: :_ipoibd_value'
 		'*--set[set a tunable, as KEY=VALUE with the bare key; may be repeated]: :_ipoibd_value'
 		'--timeout[wait TIME for the link\: 15s by default, 0 for ever]: :_ipoibd_value'
