@@ -90,6 +90,9 @@ func (i *Interface) Monitor(ctx context.Context, classes ...string) (<-chan Reco
 	return records, err
 }
 
+// Ping returns once the packet loop has taken a turn, which a hung one never does.
+func (i *Interface) Ping() error { return i.do() }
+
 // Done is closed when the interface has ended and everything is released.
 func (i *Interface) Done() <-chan struct{} { return i.done }
 
@@ -105,8 +108,16 @@ func (i *Interface) Err() error {
 }
 
 // Close lets pending packets leave, tells the peers and the fabric, and removes
-// the device. It waits for no answer for more than a second.
+// the device, unless another program made that. It waits for no answer for more
+// than a second.
 func (i *Interface) Close() error {
+	i.submit(once(func(e *engine, _ time.Time) { e.kernel.remove = e.kernel.ours }))
+	return i.Detach()
+}
+
+// Detach is Close, except that a persistent device stays for a later Open, with
+// its carrier off. So it does when the interface ends by itself.
+func (i *Interface) Detach() error {
 	i.submit(once((*engine).shutDown))
 	<-i.done
 	if err := i.engine.closeErr; err != nil {

@@ -22,15 +22,12 @@ const (
 	allOffloads     = offloadChecksum | offloadTCP | offloadECN | offloadUDP
 )
 
-// Options say what kind of device to make.
+// Options say what OpenWith opens.
 type Options struct {
-	// Ethernet makes a TAP.
+	// Ethernet asks for a TAP in place of a TUN.
 	Ethernet bool
-}
-
-// OpenWith is Open with options.
-func OpenWith(name string, o Options, counters *stats.Set) (*Device, error) {
-	return open(clonePath, name, o, allOffloads, counters)
+	// Adopt takes a persistent device of this name and kind, if no process holds it.
+	Adopt bool
 }
 
 // Open makes a TUN device in the calling thread's network namespace, with every
@@ -38,6 +35,12 @@ func OpenWith(name string, o Options, counters *stats.Set) (*Device, error) {
 // exists already is never taken over.
 func Open(name string, counters *stats.Set) (*Device, error) {
 	return OpenWith(name, Options{}, counters)
+}
+
+// OpenWith is Open with options. An adopted device has no carrier, and is
+// otherwise as it was.
+func OpenWith(name string, o Options, counters *stats.Set) (*Device, error) {
+	return open(clonePath, name, o, allOffloads, counters)
 }
 
 // open asks only for the wanted offloads. With none, the device has no virtio header.
@@ -49,24 +52,52 @@ func open(path, name string, o Options, wanted int, counters *stats.Set) (*Devic
 	if err != nil {
 		return nil, explainOpen(path, err)
 	}
+	d, err := newDevice(fd, counters)
+	if err != nil {
+		return nil, err
+	}
+	if wanted != 0 && hasVirtioHeader(fd) {
+		d.headerLen = virtioLen
+	}
+	if err := d.createOrAdopt(name, o); err != nil {
+		d.Close()
+		return nil, err
+	}
+	d.configure(wanted)
+	if err := d.SetCarrier(false); err != nil { // older kernels ignore IFF_NO_CARRIER
+		d.Close()
+		return nil, fmt.Errorf("cannot set up %s: %w", name, err)
+	}
+	return d, nil
+}
+
+// Inherit goes on with a device that an earlier program had open, and leaves its
+// carrier and its queue as they are. The calling thread must be in the device's
+// network namespace. The caller still owns fd.
+func Inherit(fd int, counters *stats.Set) (*Device, error) {
+	fd, err := unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
+	if err != nil {
+		return nil, fmt.Errorf("cannot inherit the device: %w", err)
+	}
+	d, err := newDevice(fd, counters)
+	if err != nil {
+		return nil, err
+	}
+	if d.flags()&unix.IFF_VNET_HDR != 0 {
+		d.headerLen = virtioLen
+	}
+	d.configure(allOffloads)
+	return d, nil
+}
+
+// newDevice closes fd if it fails.
+func newDevice(fd int, counters *stats.Set) (*Device, error) {
 	socket, err := unix.Socket(unix.AF_UNIX, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
 		unix.Close(fd)
 		return nil, fmt.Errorf("cannot open a socket: %w", err)
 	}
-	d := &Device{fd: fd, socket: socket, counters: counters, gather: make([]unix.Iovec, 0, 1+packet.MaxMerged)}
-	if wanted != 0 && hasVirtioHeader(fd) {
-		d.headerLen = virtioLen
-	}
-	if err := d.attach(name, o); err != nil {
-		defer d.Close()
-		return nil, d.explainAttach(name, err)
-	}
-	if err := d.configure(wanted); err != nil {
-		d.Close()
-		return nil, fmt.Errorf("cannot set up %s: %w", name, err)
-	}
-	return d, nil
+	return &Device{fd: fd, socket: socket, counters: counters, gather: make([]unix.Iovec, 0, 1+packet.MaxMerged)}, nil
 }
 
 func hasVirtioHeader(fd int) bool {
@@ -74,18 +105,40 @@ func hasVirtioHeader(fd int) bool {
 	return err == nil && features&unix.IFF_VNET_HDR != 0
 }
 
-// attach creates the interface. IFF_TUN_EXCL keeps it from taking over a persistent
-// device of the same name.
-func (d *Device) attach(name string, o Options) error {
+// flags returns those that the device was attached with, or none if it is gone.
+func (d *Device) flags() uint16 {
+	var self unix.Ifreq
+	_ = unix.IoctlIfreq(d.fd, unix.TUNGETIFF, &self)
+	return self.Uint16()
+}
+
+// IsEthernet reports whether the device is a TAP.
+func (d *Device) IsEthernet() bool { return d.flags()&unix.IFF_TAP != 0 }
+
+func (d *Device) createOrAdopt(name string, o Options) error {
+	kind := uint16(unix.IFF_TUN)
+	if o.Ethernet {
+		kind = unix.IFF_TAP
+	}
+	// IFF_TUN_EXCL keeps the kernel from attaching to a device that exists.
+	err := d.attach(name, kind|unix.IFF_TUN_EXCL)
+	if errors.Is(err, unix.EBUSY) && o.Adopt {
+		if found := find(name); found != nil {
+			return d.adopt(found, kind)
+		}
+	}
+	if err != nil {
+		return d.explainAttach(name, err)
+	}
+	return nil
+}
+
+func (d *Device) attach(name string, flags uint16) error {
 	request, err := unix.NewIfreq(name)
 	if err != nil {
 		return err
 	}
-	flags := uint16(unix.IFF_TUN | unix.IFF_NO_PI | unix.IFF_TUN_EXCL)
-	if o.Ethernet {
-		flags ^= unix.IFF_TUN | unix.IFF_TAP
-	}
-	if d.headerLen > 0 {
+	if flags |= unix.IFF_NO_PI; d.headerLen > 0 {
 		flags |= unix.IFF_VNET_HDR
 	}
 	request.SetUint16(flags | unix.IFF_NO_CARRIER)
@@ -97,8 +150,9 @@ func (d *Device) attach(name string, o Options) error {
 }
 
 // configure turns on as many of the wanted offloads as the kernel grants.
-func (d *Device) configure(wanted int) error {
+func (d *Device) configure(wanted int) {
 	if d.headerLen > 0 {
+		_ = unix.IoctlSetPointerInt(d.fd, unix.TUNSETVNETHDRSZ, virtioLen) // an adopted device remembers its last user's
 		granted := 0
 		for _, group := range []int{offloadChecksum, offloadTCP, offloadECN, offloadUDP} {
 			if wanted&group != 0 && d.setOffloads(granted|group) {
@@ -108,7 +162,6 @@ func (d *Device) configure(wanted int) error {
 		// A kernel accepts the same kinds of GSO packet that it can send.
 		d.merger.TCP, d.merger.UDP = granted&offloadTCP != 0, granted&offloadUDP != 0
 	}
-	return d.SetCarrier(false) // older kernels ignore IFF_NO_CARRIER
 }
 
 func (d *Device) setOffloads(offloads int) bool {
@@ -140,7 +193,7 @@ func (d *Device) explainAttach(name string, err error) error {
 	case !errors.Is(err, unix.EBUSY) && !errors.Is(err, unix.EEXIST):
 		return fmt.Errorf("cannot create %s: %w", name, err)
 	case d.isInfiniBand(name):
-		return fmt.Errorf("the name %s is taken by the kernel's own InfiniBand interface; choose another, such as %s", name, d.otherName(name))
+		return fmt.Errorf("the name %s is taken by the kernel's own InfiniBand interface; take its place with --take-over, or choose another name, such as %s", name, d.otherName(name))
 	}
 	return fmt.Errorf("an interface named %s already exists; remove it or choose another name, such as %s", name, d.otherName(name))
 }

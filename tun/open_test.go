@@ -178,7 +178,7 @@ func TestNameTaken(t *testing.T) {
 	lookalike := mustOpen(t, "ib0", allOffloads)
 	must(t, unix.IoctlSetInt(lookalike.Fd(), unix.TUNSETLINK, unix.ARPHRD_INFINIBAND))
 	_, err := Open("ib0", new(stats.Set))
-	wantError(t, err, "kernel's own InfiniBand interface", "ipoib1")
+	wantError(t, err, "kernel's own InfiniBand interface", "--take-over", "ipoib1")
 }
 
 func TestPrivileges(t *testing.T) {

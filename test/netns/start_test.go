@@ -51,7 +51,7 @@ func TestAFailedStartSaysWhyAndLeavesNothing(t *testing.T) {
 			status: exitFailed, cause: "not permitted", remedy: "CAP_NET_ADMIN"},
 		{title: "no TUN device", prefix: withoutTUN, options: "--underlay eth0",
 			status: exitFailed, cause: "/dev/net/tun", remedy: "modprobe tun"},
-		{title: "name taken", prepare: func(h *host) { h.run("ip tuntap add", name, "mode tun") }, options: "--underlay eth0",
+		{title: "name taken", prepare: func(h *host) { h.run("ip link add", name, "type bridge") }, options: "--underlay eth0",
 			status: exitFailed, cause: "already exists", remedy: "another name"},
 		{title: "UDP port taken", prepare: func(h *host) { h.listenUDP(netip.AddrPortFrom(h.underlay, 4791)) }, options: "--underlay eth0",
 			status: exitFailed, cause: "4791", remedy: "address of its own"},

@@ -1,0 +1,38 @@
+package ipoib
+
+import (
+	"ipoibd/internal/stats"
+	"ipoibd/tun"
+)
+
+// kernelDevice is the kernel's TUN or TAP, and decides whether it outlives the interface.
+type kernelDevice struct {
+	device *tun.Device
+	ours   bool // no other program made it
+	remove bool // when the interface ends, even if it is persistent
+}
+
+// open makes or adopts the device, in the calling thread's namespace.
+func (k *kernelDevice) open(c *Config, counters *stats.Set) (err error) {
+	existed, marked := tun.Exists(c.Name)
+	if k.device, err = tun.OpenWith(c.Name, tun.Options{Ethernet: c.Ethernet, Adopt: existed}, counters); err != nil {
+		return err
+	}
+	// A start that fails leaves things as it found them.
+	k.ours, k.remove = marked || !existed, !existed
+	if c.Persist && !existed {
+		if err = k.device.Persist(c.Name); err != nil {
+			_ = k.device.Close() // The first error says more.
+			*k = kernelDevice{}
+		}
+	}
+	return err
+}
+
+// release comes before the device is closed.
+func (k *kernelDevice) release() error {
+	if !k.remove {
+		return nil
+	}
+	return k.device.StopPersisting()
+}

@@ -1,0 +1,102 @@
+package tun
+
+import (
+	"errors"
+	"fmt"
+	"os"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"ipoibd/internal/stats"
+)
+
+// mark is the alias of a device that Persist has made to last. It tells ours from
+// those of a network manager, which are not ours to remove.
+const mark = "ipoibd"
+
+// find returns the TUN or TAP of this name in the calling thread's namespace, or nil.
+func find(name string) *netlink.Tuntap {
+	link, _ := netlink.LinkByName(name)
+	if found, ok := link.(*netlink.Tuntap); ok && found.Name == name {
+		return found
+	}
+	return nil
+}
+
+// Exists reports whether the calling thread's namespace has a TUN or TAP of this
+// name, and whether Persist made it last.
+func Exists(name string) (exists, ours bool) {
+	found := find(name)
+	return found != nil, found != nil && found.Alias == mark
+}
+
+// Persistent names the devices in the calling thread's namespace that Persist made last.
+func Persistent() (names []string) {
+	links, _ := netlink.LinkList()
+	for _, link := range links {
+		if found, ok := link.(*netlink.Tuntap); ok && found.Alias == mark {
+			names = append(names, found.Name)
+		}
+	}
+	return names
+}
+
+// adopt attaches to a device that exists. The kernel refuses if its one queue is
+// taken, so there is no race with another process.
+func (d *Device) adopt(found *netlink.Tuntap, kind uint16) error {
+	name := found.Name
+	switch {
+	case found.Flags&netlink.TUNTAP_MULTI_QUEUE != 0:
+		return fmt.Errorf("%s already exists, with several queues; make it with one, or choose another name, such as %s", name, d.otherName(name))
+	case uint16(found.Mode) != kind && kind == unix.IFF_TUN:
+		return fmt.Errorf("%s already exists, as a TAP; adopt it with --ethernet, remove it, or choose another name, such as %s", name, d.otherName(name))
+	case uint16(found.Mode) != kind:
+		return fmt.Errorf("%s already exists, as a TUN; adopt it without --ethernet, remove it, or choose another name, such as %s", name, d.otherName(name))
+	}
+	switch err := d.attach(name, kind); {
+	case errors.Is(err, unix.EBUSY):
+		return fmt.Errorf("%s already exists, and a process holds it; stop that, or choose another name, such as %s", name, d.otherName(name))
+	case err != nil:
+		return d.explainAttach(name, err)
+	}
+	return nil
+}
+
+// Persist lets the device outlive Close and the process. It gets an owner, since
+// any user may attach to an idle device that has none. The calling thread must be
+// in the device's namespace.
+func (d *Device) Persist(name string) error {
+	err := netlink.LinkSetAlias(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Name: name}}, mark)
+	if err == nil {
+		err = unix.IoctlSetInt(d.fd, unix.TUNSETOWNER, os.Geteuid())
+	}
+	if err == nil {
+		err = unix.IoctlSetInt(d.fd, unix.TUNSETPERSIST, 1)
+	}
+	if err != nil {
+		return fmt.Errorf("cannot make %s persist: %w", name, err)
+	}
+	return nil
+}
+
+// StopPersisting makes Close delete the device.
+func (d *Device) StopPersisting() error {
+	if err := unix.IoctlSetInt(d.fd, unix.TUNSETPERSIST, 0); err != nil && !errors.Is(err, unix.EBADFD) {
+		return fmt.Errorf("cannot remove the device: %w", err)
+	}
+	return nil
+}
+
+// Remove deletes a TUN or TAP that no process holds, if there is one of this name.
+func Remove(name string) error {
+	found := find(name)
+	if found == nil {
+		return nil
+	}
+	d, err := OpenWith(name, Options{Ethernet: found.Mode == netlink.TUNTAP_MODE_TAP, Adopt: true}, new(stats.Set))
+	if err != nil {
+		return fmt.Errorf("cannot remove %s: %w", name, err)
+	}
+	return errors.Join(d.StopPersisting(), d.Close())
+}
