@@ -96,6 +96,9 @@ type Conn interface {
 	Connect(ConnParams) error
 	// Received counts the messages that have arrived on it.
 	Received() uint64
+	// Retransmits counts the packets that it has sent again, where the adapter
+	// tells. It may be called after Close.
+	Retransmits() uint64
 }
 
 // ConnParams are the outcome of a connection handshake.

@@ -51,6 +51,8 @@ type requester struct {
 	highest uint32 // the first that has never been sent
 	tail    uint32 // the first of the next message accepted
 
+	retransmits uint64
+
 	window window
 	clock  roundTrip
 	timer  when.Timer[*conn]
@@ -73,7 +75,8 @@ func (r *requester) maySend() bool {
 	return r.cursor != nil && !r.paused && r.inFlight() < r.window.size
 }
 
-func (c *conn) Pending() int { return c.share.Messages() }
+func (c *conn) Pending() int        { return c.share.Messages() }
+func (c *conn) Retransmits() uint64 { return c.retransmits }
 
 func (c *conn) Send(head, body []byte) bool {
 	e := c.e
@@ -144,6 +147,7 @@ func (c *conn) emit(m *message, psn uint32, ask bool) bool {
 		return false
 	}
 	if psn != c.highest {
+		c.retransmits++
 		c.e.counters.Add(stats.Retransmits, 1)
 	}
 	return true
