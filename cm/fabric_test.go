@@ -296,8 +296,9 @@ type queuePair struct {
 	received          uint64
 }
 
-func (q *queuePair) QPN() wire.QPN { return q.qpn }
-func (q *queuePair) Pending() int  { return 0 }
+func (q *queuePair) QPN() wire.QPN       { return q.qpn }
+func (q *queuePair) Pending() int        { return 0 }
+func (q *queuePair) Retransmits() uint64 { return 0 }
 
 func (q *queuePair) mustBeOpen() {
 	if q.closed {
