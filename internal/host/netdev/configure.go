@@ -73,7 +73,7 @@ func (c *configurer) State() (host.State, error) {
 	return s, nil
 }
 
-// Prepare configures a new interface and sets it up.
+// Prepare configures a new or adopted interface and sets it up.
 func (c *configurer) Prepare(mtu int) error {
 	defer c.calls.Add(1)
 	// This comes before the MTU, which may be one that turns IPv6 off.
@@ -83,8 +83,29 @@ func (c *configurer) Prepare(mtu int) error {
 	if err := c.SetMTU(mtu); err != nil {
 		return err
 	}
-	if err := c.kernel.LinkSetTxQLen(c.device, queueLen); err != nil {
+	if err := c.prepareQueue(); err != nil {
+		return err
+	}
+	return failure("setting the interface up", c.kernel.LinkSetUp(c.device))
+}
+
+// prepareQueue replaces the kernel's defaults, and leaves what the operator gave
+// a device that was adopted.
+func (c *configurer) prepareQueue() error {
+	const tunDefault, tapDefault = 500, 1000
+	found, err := c.kernel.LinkByIndex(c.index)
+	if err == nil && (found.Attrs().TxQLen == tunDefault || found.Attrs().TxQLen == tapDefault) {
+		err = c.kernel.LinkSetTxQLen(c.device, queueLen)
+	}
+	if err != nil {
 		return failure("setting the queue length", err)
+	}
+	// Only a default qdisc has no handle.
+	qdiscs, _ := dump(func() ([]netlink.Qdisc, error) { return c.kernel.QdiscList(c.device) })
+	for _, q := range qdiscs {
+		if q.Attrs().Parent == netlink.HANDLE_ROOT && q.Attrs().Handle != netlink.HANDLE_NONE {
+			return nil
+		}
 	}
 	// The TUN has a queue of its own, so a qdisc before it only costs time. A
 	// kernel built without traffic control refuses, and keeps its default.
@@ -92,7 +113,7 @@ func (c *configurer) Prepare(mtu int) error {
 		QdiscAttrs: netlink.QdiscAttrs{LinkIndex: c.index, Parent: netlink.HANDLE_ROOT},
 		QdiscType:  "noqueue",
 	})
-	return failure("setting the interface up", c.kernel.LinkSetUp(c.device))
+	return nil
 }
 
 // stopAutomaticLinkLocal keeps the kernel from making up a link-local address.
