@@ -3,12 +3,23 @@ package ipoib
 import (
 	"encoding/binary"
 	"fmt"
+	"runtime"
+	"sync/atomic"
 	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
 
 	"ipoibd/internal/stats"
+	"ipoibd/internal/verbs"
+	"ipoibd/internal/when"
+)
+
+const (
+	// lostCore is a delay between two looks that means another task had a time slice.
+	lostCore = time.Millisecond
+	// briefSleep is the longest sleep that is kept from Go's scheduler.
+	briefSleep = 5 * time.Millisecond
 )
 
 // poller sleeps in ppoll(2). Go's own poller would add a hand-over between
@@ -42,7 +53,9 @@ func (p *poller) sleep(e *engine, watchDevice bool, deadline time.Time) (ready r
 	for _, fd := range e.link.Files() {
 		p.files = append(p.files, readable(fd))
 	}
-	if !p.spin(e, deadline) {
+	if p.busyPoll(e, deadline) || p.adaptivePoll(e, deadline) {
+		ready.adapter = verbs.Polling
+	} else {
 		p.block(e, deadline)
 	}
 
@@ -61,44 +74,91 @@ func (p *poller) sleep(e *engine, watchDevice bool, deadline time.Time) (ready r
 	return ready
 }
 
-// spin looks without sleeping, for as long as the busy-poll setting allows after
-// the last packet, and reports whether the wait is over.
-func (p *poller) spin(e *engine, deadline time.Time) bool {
+// busyPoll looks without sleeping, for as long after the last packet as the
+// setting says, and reports whether the wait is over.
+func (p *poller) busyPoll(e *engine, deadline time.Time) bool {
 	if e.settings.BusyPoll == 0 {
 		return false
 	}
-	end := e.lastPacket.Add(e.settings.BusyPoll)
-	for now := time.Now(); now.Before(end); now = time.Now() {
-		if p.peek(e) || !deadline.IsZero() && !now.Before(deadline) {
-			return true
-		}
-		_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0) // whom we wait for may share our core
-	}
-	return false
+	over, _ := p.spin(e, e.lastPacket.Add(e.settings.BusyPoll), deadline)
+	return over
 }
 
-func (p *poller) peek(e *engine) bool {
-	e.stats.Add(stats.SystemCalls, 1)
-	var none unix.Timespec
-	n, _, errno := unix.RawSyscall6(unix.SYS_PPOLL,
-		uintptr(unsafe.Pointer(&p.files[0])), uintptr(len(p.files)), uintptr(unsafe.Pointer(&none)), 0, 0, 0)
-	return errno == 0 && n > 0
+// adaptivePoll is busyPoll for the time that the traffic has earned.
+func (p *poller) adaptivePoll(e *engine, deadline time.Time) bool {
+	if !e.settings.AdaptivePoll || !e.polling.open(e.now) || !holdProcessor() {
+		return false
+	}
+	defer releaseProcessor()
+	over, longest := p.spin(e, e.polling.end(), deadline)
+	if longest >= lostCore {
+		e.polling.crowdedOut(time.Now())
+	}
+	return over
+}
+
+// spin looks until end, and also returns the longest time between two looks.
+func (p *poller) spin(e *engine, end, deadline time.Time) (over bool, longest time.Duration) {
+	for now := time.Now(); now.Before(end); {
+		if p.rawPoll(e, 0) {
+			return true, longest
+		}
+		_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0) // whom we wait for may share our core
+		before := now
+		now = time.Now()
+		if longest = max(longest, now.Sub(before)); when.Due(deadline, now) {
+			return true, longest
+		}
+	}
+	return false, longest
 }
 
 func (p *poller) block(e *engine, deadline time.Time) {
-	var timeout *unix.Timespec
+	left := briefSleep
 	if !deadline.IsZero() {
-		left := time.Until(deadline)
-		if left <= 0 {
-			p.peek(e)
-			return
-		}
-		spec := unix.NsecToTimespec(int64(left))
-		timeout = &spec
+		left = max(time.Until(deadline), 0)
 	}
-	e.stats.Add(stats.SystemCalls, 1)
-	_, _ = unix.Ppoll(p.files, timeout, nil) // an interruption makes an empty turn
+	switch {
+	case left == 0:
+		p.rawPoll(e, 0)
+	case e.polling.streaming(e.now) && holdProcessor():
+		// Told of a sleep, Go's scheduler wakes two other threads to look for work.
+		p.rawPoll(e, min(left, briefSleep))
+		releaseProcessor()
+	default:
+		var timeout *unix.Timespec
+		if !deadline.IsZero() {
+			spec := unix.NsecToTimespec(int64(left))
+			timeout = &spec
+		}
+		e.stats.Add(stats.SystemCalls, 1)
+		_, _ = unix.Ppoll(p.files, timeout, nil) // an interruption makes an empty turn
+	}
 }
+
+// rawPoll waits without telling Go's scheduler, and reports whether a file is readable.
+func (p *poller) rawPoll(e *engine, limit time.Duration) bool {
+	e.stats.Add(stats.SystemCalls, 1)
+	timeout := unix.NsecToTimespec(int64(limit))
+	n, _, errno := unix.RawSyscall6(unix.SYS_PPOLL,
+		uintptr(unsafe.Pointer(&p.files[0])), uintptr(len(p.files)), uintptr(unsafe.Pointer(&timeout)), 0, 0, 0)
+	return errno == 0 && n > 0
+}
+
+// holders counts the process's loops that keep one of Go's processors while they wait.
+var holders atomic.Int32
+
+// holdProcessor allows half of the processors to be held, since what a loop waits
+// for may be another goroutine's work. With one core that is none.
+func holdProcessor() bool {
+	if int(holders.Add(1)) <= runtime.GOMAXPROCS(0)/2 {
+		return true
+	}
+	releaseProcessor()
+	return false
+}
+
+func releaseProcessor() { holders.Add(-1) }
 
 func readable(fd int) unix.PollFd { return unix.PollFd{Fd: int32(fd), Events: unix.POLLIN} }
 

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"ipoibd/internal/host"
+	"ipoibd/internal/packet"
 	"ipoibd/internal/when"
 )
 
@@ -24,14 +25,16 @@ func (e *engine) turn(ready readiness, now time.Time) {
 		e.reconcile(now)
 	}
 	e.followHost(ready.stack, now)
-	delivered := e.link.Receive(ready.adapter, now)
+	delivered, received := e.link.Receive(ready.adapter, now)
 	if delivered {
 		e.lastPacket = now
 	}
 	// The host often answers a packet inside our write, so the answer is there already.
+	sent := 0
 	if ready.device || delivered || e.mode.phase == emptyingDevice {
-		e.transmit(now)
+		sent = e.transmit(now)
 	}
+	e.polling.carried(received, sent, now)
 	e.timed.Tick(now)
 	e.reconcile(now)
 	e.tasks.run(e, now)
@@ -70,21 +73,23 @@ func (e *engine) followHost(readable bool, now time.Time) {
 }
 
 // transmit takes one batch from the device, straight into the adapter's memory.
-func (e *engine) transmit(now time.Time) {
+// It returns the batch's bytes by packet.DataLen.
+func (e *engine) transmit(now time.Time) (data int) {
 	for packets, bytes := 0, 0; packets < batchPackets && bytes < batchBytes && e.readsDevice(now); packets++ {
 		p, err := e.device.Read(e.link.Buffer())
 		if err != nil {
 			e.die(fmt.Errorf("%s: %w", e.name, err), now)
-			return
+			break
 		}
 		if p.Data == nil {
 			e.mode.deviceIsEmpty(now)
-			return
+			break
 		}
-		bytes += len(p.Data)
+		bytes, data = bytes+len(p.Data), data+packet.DataLen(p.Data)
 		e.lastPacket = now
 		e.side.Transmit(p, now)
 	}
+	return data
 }
 
 // reconcile tells the link and the host what has become of the other. It is cheap
