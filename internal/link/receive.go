@@ -5,17 +5,21 @@ import (
 
 	"ipoibd/cm"
 	"ipoibd/internal/mad"
+	"ipoibd/internal/packet"
 	"ipoibd/internal/stats"
 	"ipoibd/internal/verbs"
 	"ipoibd/internal/wire"
 )
 
 // Receive starts a turn: it takes one batch from the adapter, and reports whether
-// that held packets. Bit i of ready says that Files()[i] may be readable.
-func (l *Link) Receive(ready uint, now time.Time) bool {
+// that held packets, and their bytes by packet.DataLen. Bit i of ready says that
+// Files()[i] may be readable.
+func (l *Link) Receive(ready uint, now time.Time) (delivered bool, data int) {
 	l.watchSends()
 	batch := l.endpoint.Poll(ready, now)
 	for n := range batch.Packets {
+		_, payload, _ := wire.ParseHeader(batch.Packets[n].Data)
+		data += packet.DataLen(payload)
 		l.deliver(&batch.Packets[n], now)
 	}
 	l.host.Flush()
@@ -34,7 +38,7 @@ func (l *Link) Receive(ready uint, now time.Time) bool {
 		l.advance(now) // the broadcast group may be gone, and then nothing may be sent
 	}
 	l.resume(now)
-	return len(batch.Packets) > 0
+	return len(batch.Packets) > 0, data
 }
 
 func (l *Link) deliver(p *verbs.Packet, now time.Time) {
