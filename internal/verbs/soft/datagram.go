@@ -31,7 +31,7 @@ func (e *endpoint) Attach(group verbs.Path) error {
 		return err
 	}
 	// Peers' copies arrive without a membership.
-	if err := e.link.Join(addr); err != nil && len(e.port.peers) == 0 && e.groups[addr] == 0 {
+	if err := e.link.Join(addr); err != nil && !e.port.hasPeers() && e.groups[addr] == 0 {
 		e.link.Leave(addr)
 		return fmt.Errorf("cannot join %s on the underlay: %w; where multicast cannot work, list the other hosts as peers (soft.peers)", addr, err)
 	}
@@ -58,8 +58,8 @@ type address struct {
 	qpn wire.QPN
 	mtu int
 
-	pending int    // messages in the outbox,
-	emptied uint64 // as long as this equals the outbox's count
+	pending int    // messages that were accepted since none last waited
+	batch   uint64 // the outbox's batch that took the latest
 }
 
 func (e *endpoint) NewAddress(path verbs.Path, qpn wire.QPN) (verbs.Address, error) {
@@ -89,15 +89,11 @@ func (a *address) SendControl(message []byte) bool { return a.send(nil, message,
 func (a *address) Close()                          {}
 
 func (a *address) Pending() int {
-	n := a.waiting()
-	a.e.out.watched = a.e.out.watched || n > 0
-	return n
-}
-
-func (a *address) waiting() int {
-	if a.emptied != a.e.out.emptied {
+	out := &a.e.out
+	if a.pending == 0 || !out.keeps(a.to, a.batch) {
 		return 0
 	}
+	out.watched = out.watched || a.batch == out.batch
 	return a.pending
 }
 
@@ -116,14 +112,19 @@ func (a *address) send(head, body []byte, control bool) bool {
 		return false
 	}
 	*psn++
+	if a.batch != e.out.batch && !e.out.keeps(a.to, a.batch) {
+		a.pending = 0
+	}
+	a.pending, a.batch = a.pending+1, e.out.batch
 	if a.qpn == wire.MulticastQPN {
 		for _, peer := range e.port.peers {
-			if !e.out.add(peer, &h, head, body, control) {
+			// A slow peer loses its copy, rather than hold up the group.
+			if peer != e.port.addr && !e.out.add(peer, &h, head, body, control) {
 				e.counters.Drop(stats.DropSendQueueFull)
 			}
 		}
+		a.batch = e.out.batch // the copies may have started another
 	}
-	a.pending, a.emptied = a.waiting()+1, e.out.emptied
 	return true
 }
 

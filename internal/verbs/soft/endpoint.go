@@ -59,6 +59,7 @@ type endpoint struct {
 	conns    map[wire.QPN]*conn
 	lastConn *conn   // the latest that a packet was for
 	touched  []*conn // those with work for Flush
+	stuck    int     // how many of those the last Flush left waiting for room
 	timers   when.Queue[*conn]
 	windows  pastWindows
 	memory   *slab.Pool
@@ -81,7 +82,7 @@ func newEndpoint(p *Port, config verbs.Config) (*endpoint, error) {
 		groups: map[netip.Addr]int{}, agents: map[uint8]*agent{}, conns: map[wire.QPN]*conn{},
 	}
 	e.link.SetCounters(e.counters)
-	e.qpn, e.psn, e.groupPSN = e.freeQPN(), e.random.Uint32(), e.random.Uint32()
+	e.qpn, e.psn, e.groupPSN = cmp.Or(p.qpn, e.freeQPN()), e.random.Uint32(), e.random.Uint32()
 
 	sendQueue := queueLen(config.SendQueue, api.DefaultSendQueue)
 	if e.memory, err = slab.New(slab.Config{Large: sendQueue, Small: sendQueue * smallPerLarge, Reserve: stalledLimit}); err != nil {
@@ -129,14 +130,13 @@ func (e *endpoint) Files() []int {
 }
 
 func (e *endpoint) Deadline() time.Time {
-	if len(e.backlog) > 0 || !e.out.blocked && (len(e.touched) > 0 || !e.out.empty() || e.out.watched) {
+	if len(e.backlog) > 0 || len(e.touched) > e.stuck || !e.out.empty() || e.out.watched {
 		return overdue
 	}
-	deadline := when.Earliest(e.timers.Next(), e.link.Deadline())
-	if e.out.blocked {
-		return when.Earliest(deadline, e.out.retryAt)
+	if e.gone {
+		return e.timers.Next()
 	}
-	return deadline
+	return when.Earliest(e.timers.Next(), e.link.Deadline())
 }
 
 func (e *endpoint) Poll(ready uint, now time.Time) *verbs.Batch {
@@ -147,10 +147,7 @@ func (e *endpoint) Poll(ready uint, now time.Time) *verbs.Batch {
 		return &e.batch
 	}
 	e.buffers.reclaim()
-	if e.out.blocked {
-		e.out.flush()
-	}
-	e.out.watched = e.out.watched && e.out.blocked
+	e.out.watched, e.stuck = false, 0
 	if len(e.backlog) == 0 && !e.gone {
 		if when.Due(e.timers.Next(), now) {
 			ready = ^uint(0) // the awaited ACK may have come since the caller looked
@@ -160,6 +157,7 @@ func (e *endpoint) Poll(ready uint, now time.Time) *verbs.Batch {
 			e.followPort()
 		}
 	}
+	e.out.retry()
 	e.receiveBacklog()
 	for c := range e.timers.Due(now) {
 		c.timeOut()
@@ -175,7 +173,7 @@ func (e *endpoint) followPort() {
 		return
 	}
 	if changed {
-		e.out.trainsWork = e.link.TakesTrains()
+		e.out.followLink()
 		e.report(verbs.Event{Kind: verbs.EventPortChanged})
 	}
 }
@@ -201,7 +199,7 @@ func (e *endpoint) Flush(now time.Time) {
 		}
 	}
 	clear(e.touched[len(waiting):])
-	e.touched = waiting
+	e.touched, e.stuck = waiting, len(waiting)
 	e.out.flush()
 }
 

@@ -15,24 +15,19 @@ import (
 )
 
 const (
-	// Data starts no new train beyond these marks, which keep a batch within the
-	// cache and within one system call.
-	dataBytes  = 192 << 10
-	dataTrains = 64
-	// The room above them is for control messages while the link is busy.
-	outboxBytes  = dataBytes + 3*underlay.MaxTrainBytes
-	outboxTrains = 4 * dataTrains
-
-	// A busy link is tried again after a wait that doubles between these bounds.
-	minBusyWait = 100 * time.Microsecond
-	maxBusyWait = 10 * time.Millisecond
+	// No train starts beyond these marks, which keep a batch within the cache and
+	// within one system call.
+	batchBytes  = 192 << 10
+	batchTrains = 64
 )
 
 // outbox lays finished packets end to end, in the order in which they are to
-// leave, and joins runs of them into trains.
+// leave, and joins runs of them into trains. A flush always empties it: what the link
+// has no room for is held apart, so that one flow never waits for another.
 type outbox struct {
 	link     underlay.Link
 	source   netip.Addr
+	ports    underlay.SourcePorts
 	counters *stats.Set
 	now      time.Time
 	icrc     roce.ICRC
@@ -40,32 +35,56 @@ type outbox struct {
 	memory     []byte
 	used       int
 	trains     []underlay.Train
-	sent       int // trains that have left
 	inLast     int // packets in the last train; 0 if it takes no more
 	trainsWork bool
-	emptied    uint64 // counts the times that all had left
+	batch      uint64 // numbers the packets between two flushes
 
-	watched  bool // the caller has seen a message wait, and needs a turn once it has left
-	blocked  bool // the link is busy
-	busyWait time.Duration
-	retryAt  time.Time
+	held    heldFlows
+	watched bool // the caller has seen a message wait, and needs a turn once it has left
 }
 
 func (o *outbox) init(link underlay.Link, counters *stats.Set) (err error) {
-	o.link, o.source, o.counters, o.trainsWork = link, link.Addr(), counters, link.TakesTrains()
-	o.memory, err = slab.Map(outboxBytes)
+	o.link, o.counters = link, counters
+	o.followLink()
+	o.memory, err = slab.Map(batchBytes + underlay.MaxTrainBytes)
 	return err
+}
+
+// followLink takes in a change of the link.
+func (o *outbox) followLink() {
+	if o.source != o.link.Addr() || o.ports != o.link.SourcePorts() {
+		o.discard() // their ICRCs cover the old source
+		o.source, o.ports = o.link.Addr(), o.link.SourcePorts()
+	}
+	o.trainsWork = o.link.TakesTrains()
 }
 
 func (o *outbox) empty() bool { return len(o.trains) == 0 }
 
-// add queues one packet, and reports false if there is no room. It sends what
-// is queued when that makes room, so it fails only while the link is busy.
+// keeps reports whether datagrams that the given batch took for a host may still wait.
+func (o *outbox) keeps(to netip.Addr, batch uint64) bool {
+	flow := o.held.find(underlay.Flow{To: to, Port: o.ports[0]})
+	return batch == o.batch || flow != nil && batch >= flow.since
+}
+
+// flowOf gives datagrams the first source port, and spreads the connections over the
+// others by their queue pairs.
+func (o *outbox) flowOf(to netip.Addr, h *roce.Header) underlay.Flow {
+	if h.Opcode == roce.Datagram {
+		return underlay.Flow{To: to, Port: o.ports[0]}
+	}
+	return underlay.Flow{To: to, Port: o.ports[1+uint32(h.QPN)%uint32(len(o.ports)-1)]}
+}
+
+// add queues one packet, and reports false if its flow is held. A held flow still takes
+// some control messages.
 func (o *outbox) add(to netip.Addr, h *roce.Header, head, body []byte, control bool) bool {
-	size := h.Len(len(head) + len(body))
-	if !o.extends(to, size) && !o.start(to, size, control) {
-		o.watched = true
+	flow, size := o.flowOf(to, h), h.Len(len(head)+len(body))
+	if held := o.held.find(flow); held != nil && !(control && held.admitControl()) || o.memory == nil {
 		return false
+	}
+	if !o.extends(flow, size, h.Opcode) {
+		o.start(flow, size)
 	}
 	train := &o.trains[len(o.trains)-1]
 	train.Data = train.Data[:len(train.Data)+size]
@@ -80,95 +99,128 @@ func (o *outbox) add(to netip.Addr, h *roce.Header, head, body []byte, control b
 	return true
 }
 
-// extends reports whether the last train can take the packet. Groups get no
-// trains, because the kernel has mishandled their looped-back copies.
-func (o *outbox) extends(to netip.Addr, size int) bool {
+// extends reports whether the last train can take the packet. Groups get no trains,
+// because the kernel has mishandled their looped-back copies. An acknowledgement covers
+// all before it, so it needs no order and can ride with any flow to its host.
+func (o *outbox) extends(flow underlay.Flow, size int, opcode roce.Opcode) bool {
 	if o.inLast == 0 {
 		return false
 	}
 	train := &o.trains[len(o.trains)-1]
-	return size <= train.Segment && len(train.Data)+size <= underlay.MaxTrainBytes && to == train.To && !to.IsMulticast()
+	return size <= train.Segment && len(train.Data)+size <= underlay.MaxTrainBytes &&
+		flow.To == train.To && !flow.To.IsMulticast() && (flow.Port == train.From.Port() || opcode == roce.Acknowledge)
 }
 
-func (o *outbox) start(to netip.Addr, size int, control bool) bool {
-	if o.dataFull() && !o.blocked {
+func (o *outbox) start(flow underlay.Flow, size int) {
+	if o.used >= batchBytes || len(o.trains) >= batchTrains {
 		o.flush()
 	}
-	if o.dataFull() && !control || o.used+underlay.MaxTrainBytes > len(o.memory) || len(o.trains) >= outboxTrains {
-		return false
-	}
-	o.trains = append(o.trains, underlay.Train{To: to, Segment: size, Data: o.memory[o.used:o.used]})
+	o.trains = append(o.trains, underlay.Train{
+		From: netip.AddrPortFrom(o.source, flow.Port), To: flow.To, Segment: size, Data: o.memory[o.used:o.used],
+	})
 	o.inLast = 0
-	o.icrc.SetFlow(o.source, to, roce.Port)
-	return true
+	o.icrc.SetFlow(o.source, flow.To, flow.Port)
 }
 
-func (o *outbox) dataFull() bool { return o.used >= dataBytes || len(o.trains) >= dataTrains }
-
-// flush sends until all has left or the link is busy.
+// flush sends the batch, or holds it flow by flow.
 func (o *outbox) flush() {
 	if o.empty() {
 		return
 	}
-	o.inLast = 0
-	for refused := false; o.sent < len(o.trains); {
-		n, err := o.link.Send(o.trains[o.sent:], o.now)
-		o.sent += n
+	for rest := o.divert(o.trains); len(rest) > 0; rest = o.divert(rest) {
+		if rest = o.send(rest); len(rest) > 0 && !o.held.start(rest[0].Flow(), o.batch) {
+			o.drop(&rest[0], stats.DropSendQueueFull)
+			rest = rest[1:]
+		}
+	}
+	o.nextBatch()
+}
+
+func (o *outbox) nextBatch() {
+	o.trains, o.used, o.inLast = o.trains[:0], 0, 0
+	o.batch++
+}
+
+// divert puts the trains of held flows behind those that wait, and returns the others.
+func (o *outbox) divert(trains []underlay.Train) []underlay.Train {
+	if o.held.none() {
+		return trains
+	}
+	return slices.DeleteFunc(trains, func(t underlay.Train) bool {
+		flow := o.held.find(t.Flow())
+		if flow != nil {
+			flow.keep(t)
+		}
+		return flow != nil
+	})
+}
+
+// retry sends what the link has found room for.
+func (o *outbox) retry() {
+	if !o.held.none() {
+		o.held.drain(o.send)
+	}
+}
+
+// send returns the trains from the first that found the link busy.
+func (o *outbox) send(trains []underlay.Train) []underlay.Train {
+	for refused := false; len(trains) > 0; {
+		n, err := o.link.Send(trains, o.now)
 		switch {
 		case err == nil:
 			// A bad route gives the same errors as a device that cannot segment.
 			// Only a packet that passes alone shows that the train was at fault.
 			o.trainsWork = o.trainsWork && !refused
-			o.busyWait = 0
+			trains = trains[n:]
 		case errors.Is(err, underlay.ErrBusy):
-			o.block()
-			return
+			return trains
 		case errors.Is(err, underlay.ErrTrainRefused):
-			o.splitTrain()
+			trains = append(split(trains[0]), trains[1:]...)
 		default:
-			o.dropFirst()
+			o.drop(&trains[0], stats.DropSendFailed)
+			trains = trains[1:]
 		}
 		refused = errors.Is(err, underlay.ErrTrainRefused)
 	}
-	o.trains, o.used, o.sent, o.blocked = o.trains[:0], 0, 0, false
-	o.emptied++
+	return trains
 }
 
-func (o *outbox) block() {
-	if !o.blocked || o.busyWait == 0 || !o.now.Before(o.retryAt) {
-		o.busyWait = min(max(2*o.busyWait, minBusyWait), maxBusyWait)
-		o.blocked, o.retryAt = true, o.now.Add(o.busyWait)
-	}
+func (o *outbox) drop(t *underlay.Train, reason stats.Drop) {
+	o.counters.Drops[reason] += uint64(t.Packets())
 }
 
-func (o *outbox) dropFirst() {
-	o.counters.Drops[stats.DropSendFailed] += uint64(o.trains[o.sent].Packets())
-	o.sent++
-}
-
-// splitTrain turns the first unsent train into single packets. Each will now have
-// identification 0, and so needs a new ICRC.
-func (o *outbox) splitTrain() {
-	train := o.trains[o.sent]
-	o.icrc.SetFlow(o.source, train.To, roce.Port)
-	var room [underlay.MaxTrainPackets]underlay.Train
-	singles := room[:0]
+// split turns a train into single packets. Each will now have identification 0, and so
+// needs a new ICRC.
+func split(train underlay.Train) (singles []underlay.Train) {
+	var icrc roce.ICRC
+	icrc.SetFlow(train.From.Addr(), train.To, train.From.Port())
 	for len(train.Data) > 0 {
 		packet := train.Next()
-		o.icrc.Seal(packet, 0)
-		singles = append(singles, underlay.Train{To: train.To, Data: packet, Segment: len(packet)})
+		icrc.Seal(packet, 0)
+		singles = append(singles, underlay.Train{From: train.From, To: train.To, Data: packet, Segment: len(packet)})
 	}
-	o.trains, o.sent = slices.Replace(o.trains, 0, o.sent+1, singles...), 0
+	return singles
+}
+
+// discard counts all that waits as lost.
+func (o *outbox) discard() {
+	lose := func(trains []underlay.Train) []underlay.Train {
+		for i := range trains {
+			o.drop(&trains[i], stats.DropSendFailed)
+		}
+		return nil
+	}
+	o.held.drain(lose)
+	lose(o.trains)
+	o.nextBatch()
 }
 
 // close sends what it can. Afterwards add always fails.
 func (o *outbox) close() error {
-	for o.flush(); o.sent < len(o.trains); {
-		o.dropFirst()
-	}
+	o.flush()
+	o.discard()
 	memory := o.memory
-	*o = outbox{emptied: o.emptied + 1}
-	if memory == nil {
+	if *o = (outbox{batch: o.batch}); memory == nil {
 		return nil
 	}
 	return unix.Munmap(memory)

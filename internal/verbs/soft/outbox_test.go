@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"errors"
 	"net/netip"
+	"slices"
 	"testing"
 	"time"
 
@@ -14,6 +15,8 @@ import (
 	"ipoibd/internal/verbs/soft/roce"
 	"ipoibd/internal/verbs/soft/underlay"
 	"ipoibd/internal/verbs/verbstest"
+	"ipoibd/internal/when"
+	"ipoibd/internal/wire"
 )
 
 // fussyLink refuses the trains that a test tells it to.
@@ -21,6 +24,14 @@ type fussyLink struct {
 	underlay.Link
 	refuse func(*underlay.Train) error
 	calls  int
+	woken  bool // it has room again, and must say so
+}
+
+func (l *fussyLink) Deadline() time.Time { return when.Earliest(when.If(l.woken), l.Link.Deadline()) }
+
+func (l *fussyLink) Receive(ready uint, now time.Time) ([]underlay.Train, bool) {
+	l.woken = false
+	return l.Link.Receive(ready, now)
 }
 
 func (l *fussyLink) Send(trains []underlay.Train, now time.Time) (int, error) {
@@ -89,30 +100,95 @@ func TestBadRouteDoesNotEndTrains(t *testing.T) {
 	}
 }
 
-func TestBusyLinkPushesBackAndLosesNothing(t *testing.T) {
+// busyFor makes the link refuse all that is for one host.
+func (l *fussyLink) busyFor(host netip.Addr) {
+	l.refuse = func(train *underlay.Train) error {
+		if train.To == host {
+			return underlay.ErrBusy
+		}
+		return nil
+	}
+}
+
+func TestBusyFlowPushesBackAndLosesNothing(t *testing.T) {
 	n, link, a, b := fussyPair(t)
-	link.refuse = func(*underlay.Train) error { return underlay.ErrBusy }
+	link.busyFor(b.addr)
 	toB := a.address(t, b.path, b.QPN())
 	sender, _ := n.connect(a, b, 0)
 	accepted := 0
 	for toB.Send(nil, verbstest.Message(accepted, 2000)) {
 		accepted++
 	}
-	if !toB.SendControl(verbstest.Message(accepted, 2000)) || !sender.Send(nil, verbstest.Message(accepted+1, 2000)) {
-		t.Fatal("a full outbox refused a control message or a connection's")
+	if !toB.SendControl(verbstest.Message(accepted, 2000)) || !sender.Send(nil, verbstest.Message(0, 2000)) {
+		t.Fatal("a held flow refused a control message, or held up a connection's")
 	}
-	if n.Within(200*time.Millisecond, never); toB.Pending() != accepted+1 || link.calls > 200 {
+	if n.Within(200*time.Millisecond, never); toB.Pending() != accepted+1 || link.calls > 50 || !a.port.Busy() {
 		t.Errorf("%d pending of %d, after %d tries", toB.Pending(), accepted+1, link.calls)
 	}
-	link.refuse = nil
+	link.refuse, link.woken = nil, true
 	n.Until("the queue to drain", func() bool { return toB.Pending()+sender.Pending() == 0 })
-	if len(b.Packets) != accepted+2 || a.dropped() > 0 {
+	datagrams := slices.DeleteFunc(slices.Clone(b.Packets), func(p verbs.Packet) bool { return p.Connected })
+	if len(datagrams) != accepted+1 || len(b.Packets) != accepted+2 || a.dropped() > 0 || a.port.Busy() {
 		t.Fatalf("%d of %d messages arrived; drops %v", len(b.Packets), accepted+2, a.Stats.Drops)
 	}
-	for i, p := range b.Packets {
+	for i, p := range datagrams {
 		if !bytes.Equal(p.Data, verbstest.Message(i, 2000)) {
 			t.Fatalf("message %d is out of order", i)
 		}
+	}
+}
+
+func TestBusyFlowHoldsUpNoOther(t *testing.T) {
+	n, link, a, slow := fussyPair(t)
+	live := n.host("10.0.0.3")
+	n.Faults.NoMulticast = true
+	must(t, a.port.SetPeers([]netip.Addr{slow.addr, live.addr}, nil))
+	must(t, live.Attach(live.group))
+	link.busyFor(slow.addr)
+	toSlow, toLive := a.address(t, slow.path, slow.QPN()), a.address(t, live.path, live.QPN())
+	group := a.address(t, a.group, wire.MulticastQPN)
+	const rounds = 1000
+	for i := range rounds {
+		message := verbstest.Message(i, 1000)
+		toSlow.Send(nil, message)
+		toSlow.SendControl(message)
+		if !toLive.Send(nil, message) || !group.Send(nil, message) {
+			t.Fatalf("message %d found no room", i)
+		}
+	}
+	n.Until("the live peer's messages", func() bool { return len(live.Packets) == 2*rounds && toLive.Pending()+group.Pending() == 0 })
+	if waiting := toSlow.Pending(); waiting == 0 || waiting > 400 || a.Stats.Drops[stats.DropSendQueueFull] < rounds/2 {
+		t.Errorf("%d messages wait for the slow peer; drops %v", waiting, a.Stats.Drops)
+	}
+}
+
+func TestEachQueuePairKeepsOneSourcePort(t *testing.T) {
+	n := newNetwork(t, 1)
+	a, b := n.host("10.0.0.1"), n.host("10.0.0.2")
+	portOf, ports := map[wire.QPN]uint16{}, map[uint16]bool{}
+	n.Observe = func(p fabric.Packet) bool {
+		var h roce.Header
+		if h.Parse(p.Data); h.Opcode != roce.Acknowledge {
+			if port, seen := portOf[h.QPN]; seen && port != p.From.Port() || p.From.Port() < 0xc000 {
+				t.Errorf("queue pair %v went from port %d to %d", h.QPN, port, p.From.Port())
+			}
+			portOf[h.QPN], ports[p.From.Port()] = p.From.Port(), true
+		}
+		return true
+	}
+	senders := []verbs.Sender{a.address(t, b.path, b.QPN())}
+	for range 32 {
+		sender, _ := n.connect(a, b, 0)
+		senders = append(senders, sender)
+	}
+	for round := 1; round <= 3; round++ {
+		for _, sender := range senders {
+			sender.Send(nil, make([]byte, 100))
+		}
+		n.Until("the messages", func() bool { return len(b.Packets) == round*len(senders) })
+	}
+	if len(ports) < 8 {
+		t.Errorf("%d queue pairs use only %d source ports", len(senders), len(ports))
 	}
 }
 

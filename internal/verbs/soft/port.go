@@ -11,6 +11,7 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
+	"time"
 
 	"ipoibd/internal/verbs"
 	"ipoibd/internal/verbs/soft/roce"
@@ -25,7 +26,8 @@ const headerRoom = 80
 // Port is the embedded adapter's one port. It implements verbs.Port.
 type Port struct {
 	link     underlay.Link
-	addr     netip.Addr
+	addr     netip.Addr // the link's, as the loop knows it
+	qpn      wire.QPN   // inherited for the endpoint, or 0
 	endpoint *endpoint
 
 	// Info shares these with the loop. Nobody blocks while holding mu.
@@ -34,7 +36,7 @@ type Port struct {
 	changed bool           // it has differed since the last EventPortChanged
 	readers int            // calls of Info that are under way
 
-	peers   []netip.Addr // sorted, and without addr
+	peers   []netip.Addr // sorted; addr may be among them
 	allow   []netip.Prefix
 	subnets []netip.Prefix
 }
@@ -55,23 +57,30 @@ func New(link underlay.Link) *Port { return &Port{link: link, addr: link.Addr()}
 // SetPeers implements verbs.Port. The port's own address may be among the
 // peers, so that a cluster can share one list.
 func (p *Port) SetPeers(peers []netip.Addr, allow []netip.Prefix) error {
-	var others []netip.Addr
+	var plain []netip.Addr
 	for _, peer := range peers {
 		peer = peer.WithZone("").Unmap()
 		if err := p.checkHost(peer); err != nil {
 			return fmt.Errorf("peer %w", err)
 		}
-		if peer != p.addr {
-			others = append(others, peer)
-		}
+		plain = append(plain, peer)
 	}
 	if slices.ContainsFunc(allow, func(prefix netip.Prefix) bool { return !prefix.IsValid() }) {
 		return errors.New("an allowed source is not a valid prefix; write it as in 192.0.2.0/24")
 	}
-	slices.SortFunc(others, netip.Addr.Compare)
-	p.peers, p.allow = slices.Compact(others), slices.Clone(allow)
+	slices.SortFunc(plain, netip.Addr.Compare)
+	p.peers, p.allow = slices.Compact(plain), slices.Clone(allow)
 	return nil
 }
+
+// hasPeers reports whether any other host gets copies of group packets.
+func (p *Port) hasPeers() bool {
+	return slices.ContainsFunc(p.peers, func(peer netip.Addr) bool { return peer != p.addr })
+}
+
+// Pin keeps the packets for a host on the underlay's interface for a while, whatever
+// routes say. It belongs on the loop.
+func (p *Port) Pin(host netip.Addr, until time.Time) { p.link.Pin(host, until) }
 
 func (p *Port) checkFamily(addr netip.Addr) error {
 	if addr.Is4() == p.addr.Is4() {
@@ -117,7 +126,7 @@ func (p *Port) Info() (verbs.PortInfo, error) {
 	return p.describe(state), nil
 }
 
-// refresh gives the source filter the underlay's subnets, and reports whether
+// refresh takes over the underlay's address and subnets, and reports whether
 // the port's attributes have changed since the last call.
 func (p *Port) refresh() (changed bool, err error) {
 	p.mu.Lock()
@@ -126,7 +135,7 @@ func (p *Port) refresh() (changed bool, err error) {
 	if err != nil {
 		return false, err
 	}
-	p.subnets = state.Subnets
+	p.addr, p.subnets = state.Addr, state.Subnets
 	p.describe(state)
 	// An Info that is under way may return an older state than this one.
 	changed, p.changed = p.changed || p.readers > 0, false
@@ -138,7 +147,7 @@ func (p *Port) describe(state underlay.State) verbs.PortInfo {
 	info := verbs.PortInfo{
 		Device: state.Name, Number: 1, Embedded: true, LinkLayer: verbs.Ethernet,
 		State: verbs.PortDown, Phys: verbs.PhysDisabled, MTU: roce.MaxMTU,
-		NodeGUID: guid(p.addr), PortGUID: guid(p.addr), GID: p.addr.As16(),
+		NodeGUID: guid(state.Addr), PortGUID: guid(state.Addr), GID: state.Addr.As16(),
 	}
 	for info.MTU > roce.MinMTU && info.MTU+headerRoom > state.MTU {
 		info.MTU /= 2
@@ -150,7 +159,7 @@ func (p *Port) describe(state underlay.State) verbs.PortInfo {
 	}
 	// A caller of Info may have seen a transient state that the loop missed. It
 	// needs an event too, so every reading is compared with the one before.
-	p.changed = p.changed || info.Phys != p.last.Phys || info.MTU != p.last.MTU || info.Device != p.last.Device
+	p.changed = p.changed || info.Phys != p.last.Phys || info.MTU != p.last.MTU || info.Device != p.last.Device || info.GID != p.last.GID
 	p.last = info
 	return info
 }

@@ -216,7 +216,7 @@ func TestICRCIsTrueOnTheWire(t *testing.T) {
 			continue
 		}
 		var icrc roce.ICRC
-		icrc.SetFlow(netip.AddrFrom4([4]byte(frame[12:])), netip.AddrFrom4([4]byte(frame[16:])), roce.Port)
+		icrc.SetFlow(netip.AddrFrom4([4]byte(frame[12:])), netip.AddrFrom4([4]byte(frame[16:])), uint16(frame[20])<<8|uint16(frame[21]))
 		onWire := uint16(frame[4])<<8 | uint16(frame[5])
 		if id, ok := icrc.Check(frame[28:n], onWire); !ok || id != onWire || frame[6] != 0x40 {
 			t.Errorf("identification %d and flags %#x on the wire, sealed for %d (%v)", onWire, frame[6], id, ok)

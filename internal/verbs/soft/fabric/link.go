@@ -3,11 +3,11 @@ package fabric
 import (
 	"errors"
 	"net/netip"
+	"os"
 	"slices"
 	"time"
 
 	"ipoibd/internal/stats"
-	"ipoibd/internal/verbs/soft/roce"
 	"ipoibd/internal/verbs/soft/underlay"
 	"ipoibd/internal/when"
 )
@@ -28,6 +28,7 @@ type link struct {
 	counters *stats.Set
 	groups   map[netip.Addr]bool
 	changed  bool
+	deaf     bool // SetReceiving has turned it off
 
 	arrivals when.Queue[*arrival]
 	queued   int
@@ -47,6 +48,22 @@ func (l *link) Addr() netip.Addr                { return l.addr }
 func (l *link) SetCounters(counters *stats.Set) { l.counters = counters }
 func (l *link) TakesTrains() bool               { return true }
 func (l *link) Files() []int                    { return nil }
+func (l *link) SetTrafficClass(uint8)           {}
+func (l *link) Pin(netip.Addr, time.Time)       {}
+func (l *link) Sockets() ([]*os.File, error)    { return nil, errors.ErrUnsupported }
+
+func (l *link) SourcePorts() (ports underlay.SourcePorts) {
+	for i := range ports {
+		ports[i] = underlay.FirstSourcePort + uint16(i)
+	}
+	return ports
+}
+
+func (l *link) SetReceiving(on bool) {
+	if l.deaf = !on; on && l.queued > 0 {
+		l.fabric.wake(l.addr, l.Deadline())
+	}
+}
 
 func (l *link) State() (underlay.State, error) {
 	subnet := netip.PrefixFrom(l.addr, 64)
@@ -54,7 +71,7 @@ func (l *link) State() (underlay.State, error) {
 		subnet = netip.PrefixFrom(l.addr, 8)
 	}
 	return underlay.State{
-		Name: "fabric", Enabled: true, Usable: !l.host.down.Load(), MTU: int(l.host.mtu.Load()),
+		Addr: l.addr, Name: "fabric", Enabled: true, Usable: !l.host.down.Load(), MTU: int(l.host.mtu.Load()),
 		Subnets: []netip.Prefix{subnet.Masked()},
 	}, nil
 }
@@ -74,7 +91,7 @@ func (l *link) Send(trains []underlay.Train, now time.Time) (int, error) {
 	if !l.passes(train.Segment) {
 		return 0, errCannotLeave
 	}
-	p := Packet{Time: l.fabric.now, From: netip.AddrPortFrom(l.addr, roce.Port), To: train.To}
+	p := Packet{Time: l.fabric.now, From: train.From, To: train.To}
 	for ; len(train.Data) > 0; p.ID++ {
 		p.Data = train.Next()
 		l.fabric.carry(l, p)
@@ -100,7 +117,7 @@ func (l *link) Receive(_ uint, now time.Time) (trains []underlay.Train, changed 
 	l.fabric.advance(now)
 	clear(l.batch)
 	l.batch = l.batch[:0]
-	for len(l.batch) < batchLen {
+	for len(l.batch) < batchLen && !l.deaf {
 		a, ok := l.arrivals.Pop(now)
 		if !ok {
 			break
@@ -117,6 +134,9 @@ func (l *link) Receive(_ uint, now time.Time) (trains []underlay.Train, changed 
 func (l *link) Deadline() time.Time {
 	if l.changed {
 		return overdue
+	}
+	if l.deaf {
+		return time.Time{}
 	}
 	return l.arrivals.Next()
 }

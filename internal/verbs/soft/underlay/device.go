@@ -11,34 +11,36 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// device is the network interface that holds the link's address.
+// device is the network interface that holds the link's address. It does not change
+// once it is found, so any goroutine may read its state.
 type device struct {
 	netlink *netlink.Handle
 	index   int
 	name    string
-	addr    netip.Addr
+	byName  bool // any of its addresses will do
 }
 
 // find chooses the interface and address that the underlay's name stands for.
-func (d *device) find(underlay string) error {
+func (d *device) find(underlay string) (netip.Addr, error) {
 	if addr, err := netip.ParseAddr(underlay); err == nil {
-		return d.findAddress(addr)
+		return addr.WithZone("").Unmap(), d.findAddress(addr)
 	}
 	link, err := d.netlink.LinkByName(underlay)
 	if err != nil {
-		return fmt.Errorf("underlay %q is neither an interface nor an IP address here; `ip -brief address` lists both", underlay)
+		return netip.Addr{}, fmt.Errorf("underlay %q is neither an interface nor an IP address here; `ip -brief address` lists both", underlay)
 	}
 	addresses, err := d.addresses(link)
 	if err != nil {
-		return err
+		return netip.Addr{}, err
 	}
 	if len(addresses) == 0 {
-		return fmt.Errorf("underlay %q has no IP address; give it one with `ip address add`, and set it up", underlay)
+		return netip.Addr{}, fmt.Errorf("underlay %q has no IP address; give it one with `ip address add`, and set it up", underlay)
 	}
-	best := slices.MinFunc(addresses, func(a, b netlink.Addr) int { return rank(a) - rank(b) })
-	d.index, d.name, d.addr = link.Attrs().Index, link.Attrs().Name, addrOf(best.IP)
-	return nil
+	d.index, d.name, d.byName = link.Attrs().Index, link.Attrs().Name, true
+	return addrOf(slices.MinFunc(addresses, byRank).IP), nil
 }
+
+func byRank(a, b netlink.Addr) int { return rank(a) - rank(b) }
 
 // rank orders an interface's addresses, the lowest being the best underlay.
 func rank(a netlink.Addr) int {
@@ -57,13 +59,12 @@ func rank(a netlink.Addr) int {
 
 func (d *device) findAddress(addr netip.Addr) error {
 	zone := addr.Zone()
-	d.addr = addr.WithZone("").Unmap()
 	addresses, err := d.addresses(nil)
 	if err != nil {
 		return err
 	}
 	for _, a := range addresses {
-		if !d.isOurs(a) {
+		if !makesLocal(a, addr.WithZone("").Unmap()) {
 			continue
 		}
 		link, err := d.netlink.LinkByIndex(a.LinkIndex)
@@ -88,11 +89,11 @@ func (d *device) findLoopback() error {
 	return nil
 }
 
-// isOurs reports whether a makes the link's address local. One address of
+// makesLocal reports whether a makes addr one of the host's own. One address of
 // 127/8 does that for its whole subnet.
-func (d *device) isOurs(a netlink.Addr) bool {
-	addr := addrOf(a.IP)
-	return addr == d.addr || addr.IsLoopback() && prefixOf(a.IPNet).Contains(d.addr)
+func makesLocal(a netlink.Addr, addr netip.Addr) bool {
+	own := addrOf(a.IP)
+	return own == addr || own.IsLoopback() && prefixOf(a.IPNet).Contains(addr)
 }
 
 // addresses lists those of one interface, or with nil those of all.
@@ -106,34 +107,6 @@ func (d *device) addresses(link netlink.Link) ([]netlink.Addr, error) {
 			return nil, fmt.Errorf("cannot list the underlay's addresses: %w", err)
 		}
 	}
-}
-
-func (d *device) state() (State, error) {
-	link, err := d.netlink.LinkByIndex(d.index)
-	if errors.As(err, new(netlink.LinkNotFoundError)) {
-		return State{}, fmt.Errorf("the underlay interface %q was deleted or moved to another namespace; restore it and start again", d.name)
-	} else if err != nil {
-		return State{}, fmt.Errorf("cannot read the underlay interface %q: %w", d.name, err)
-	}
-	addresses, err := d.addresses(link)
-	if err != nil {
-		return State{}, err
-	}
-	attrs := link.Attrs()
-	s := State{Name: attrs.Name, Enabled: attrs.RawFlags&unix.IFF_UP != 0, MTU: attrs.MTU}
-	for _, a := range addresses {
-		if addrOf(a.IP).Is4() != d.addr.Is4() {
-			continue
-		}
-		s.Subnets = append(s.Subnets, prefixOf(a.IPNet))
-		if a.Peer != nil {
-			s.Subnets = append(s.Subnets, prefixOf(a.Peer))
-		}
-		if d.isOurs(a) && a.Flags&(unix.IFA_F_TENTATIVE|unix.IFA_F_DADFAILED) == 0 {
-			s.Usable = s.Enabled && attrs.RawFlags&unix.IFF_RUNNING != 0
-		}
-	}
-	return s, nil
 }
 
 func addrOf(ip net.IP) netip.Addr {

@@ -1,6 +1,7 @@
 package underlay
 
 import (
+	"errors"
 	"net/netip"
 
 	"golang.org/x/sys/unix"
@@ -27,8 +28,7 @@ func (u *udp) Leave(group netip.Addr) {
 		return
 	}
 	if s.fd >= 0 {
-		// Closing would leave it in the set while a child that is starting holds a copy.
-		_ = unix.EpollCtl(u.epoll, unix.EPOLL_CTL_DEL, s.fd, nil)
+		u.epoll.remove(s.fd)
 		delete(u.groupsByFd, int32(s.fd))
 		unix.Close(s.fd)
 	}
@@ -39,18 +39,25 @@ func (u *udp) Leave(group netip.Addr) {
 // join does what is still missing. A failure is tried again when the device changes.
 func (u *udp) join(s *socket) (err error) {
 	if s.fd < 0 {
-		fd, err := u.openSocket(s.addr, groupBuffer)
-		if err != nil {
-			return err
+		fd, inherited := u.inherited.claim(s.addr)
+		if !inherited {
+			if fd, err = u.sockets.openReceiver(s.addr, groupBuffer); err != nil {
+				return err
+			}
 		}
-		if err := u.addToEpoll(fd); err != nil {
-			unix.Close(fd)
-			return err
+		if !u.deaf {
+			if err := u.epoll.add(fd, unix.EPOLLIN); err != nil {
+				unix.Close(fd)
+				return err
+			}
 		}
 		s.fd, u.groupsByFd[int32(fd)] = fd, s
 	}
 	if !s.joined {
 		err = u.membership(s, unix.IP_ADD_MEMBERSHIP, unix.IPV6_JOIN_GROUP)
+		if errors.Is(err, unix.EADDRINUSE) {
+			err = nil // an inherited socket is a member already
+		}
 		s.joined, s.resets = err == nil, u.resets
 	}
 	return err

@@ -5,6 +5,7 @@ package underlay
 import (
 	"errors"
 	"net/netip"
+	"os"
 	"time"
 
 	"ipoibd/internal/stats"
@@ -15,10 +16,14 @@ const (
 	MaxTrainBytes = 65507
 	// MaxTrainPackets is the most that every kernel with UDP_SEGMENT takes.
 	MaxTrainPackets = 64
+	// FirstSourcePort is where the search for source ports starts: within RoCEv2's
+	// range, and above the one from which Linux gives ports to other programs.
+	FirstSourcePort = 0xf000
 )
 
 var (
-	// ErrBusy means that the link has no room now, and will have soon.
+	// ErrBusy means that the link has no room for one flow. Other flows can go on.
+	// When there may be room again, a file or the deadline will call for Receive.
 	ErrBusy = errors.New("the socket's send buffer is full")
 	// ErrTrainRefused means that a train's packets might pass one by one.
 	ErrTrainRefused = errors.New("the kernel refused to segment a train")
@@ -27,8 +32,10 @@ var (
 // Link is UDP port 4791 of one address. One goroutine drives it, and none of
 // its calls waits for the network.
 type Link interface {
-	// Addr is the link's address. It has no zone, and never changes.
+	// Addr is the link's address, without a zone. It and SourcePorts change only
+	// in a Receive that reports a change.
 	Addr() netip.Addr
+	SourcePorts() SourcePorts
 	// State returns the interface's latest known state. It makes no system call,
 	// and any goroutine may call it. An error means that the interface is gone.
 	State() (State, error)
@@ -38,6 +45,11 @@ type Link interface {
 	// SetCounters names where system calls and overflows are counted.
 	SetCounters(*stats.Set)
 
+	// SetTrafficClass sets IPv4's type of service or IPv6's traffic class.
+	SetTrafficClass(class uint8)
+	// Pin keeps packets for a host on the link's interface for a while, whatever
+	// routes say. Those for the interface's own subnets stay there anyway.
+	Pin(host netip.Addr, until time.Time)
 	// TakesTrains reports whether Send may be given trains of several packets.
 	TakesTrains() bool
 	// Send sends some of the trains, from the first on, and returns how many.
@@ -47,6 +59,10 @@ type Link interface {
 	// Receive returns a batch of what has arrived, lent until the next call, and
 	// whether State may have changed. Bit i of ready stands for Files()[i].
 	Receive(ready uint, now time.Time) (trains []Train, changed bool)
+	// SetReceiving with false lets packets wait in the link, unread.
+	SetReceiving(on bool)
+	// Sockets returns duplicates of the receiving sockets, for Adopt.
+	Sockets() ([]*os.File, error)
 
 	// Join holds a multicast membership whenever the link allows one. Calls
 	// are not counted. Even after an error it keeps trying, until Leave.
@@ -59,8 +75,19 @@ type Link interface {
 	Close() error
 }
 
+// SourcePorts are the UDP ports that a link sends from. Routers that spread flows
+// over several paths (ECMP) tell them apart by these.
+type SourcePorts [16]uint16
+
+// Flow is what a link keeps in order, and holds back as one.
+type Flow struct {
+	To   netip.Addr
+	Port uint16 // the source port
+}
+
 // State holds the facts of a link that can change.
 type State struct {
+	Addr    netip.Addr
 	Name    string
 	Enabled bool // the interface has not been set down
 	Usable  bool // it also has a carrier and holds the address
@@ -74,8 +101,11 @@ type Train struct {
 	Data    []byte
 	Segment int
 	To      netip.Addr
-	From    netip.AddrPort // set by Receive, and ignored by Send
+	From    netip.AddrPort // for Send, Addr and one of SourcePorts
 }
+
+// Flow returns the flow of a train that is to be sent.
+func (t *Train) Flow() Flow { return Flow{t.To, t.From.Port()} }
 
 // Packets counts the train's packets.
 func (t *Train) Packets() int {

@@ -88,14 +88,7 @@ func mmsg(call uintptr, fd int, headers []mmsghdr) (int, unix.Errno) {
 	return int(n), 0
 }
 
-func pollNow(epoll int, events []unix.EpollEvent) []unix.EpollEvent {
-	n, _, errno := unix.RawSyscall6(unix.SYS_EPOLL_PWAIT, uintptr(epoll), uintptr(unsafe.Pointer(&events[0])), uintptr(len(events)), 0, 0, 0)
-	if errno != 0 {
-		return nil
-	}
-	return events[:n]
-}
-
+// sender holds the arguments of sendmmsg.
 type sender struct {
 	headers   [sendSlots]mmsghdr
 	envelopes [sendSlots]envelope
@@ -120,7 +113,6 @@ func (s *sender) init(is4 bool, index int) {
 }
 
 func (s *sender) send(fd int, trains []Train) (int, error) {
-	trains = trains[:min(len(trains), sendSlots)]
 	for i := range trains {
 		t, e := &trains[i], &s.envelopes[i]
 		e.name.setAddr(t.To)

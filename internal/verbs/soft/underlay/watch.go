@@ -2,6 +2,7 @@ package underlay
 
 import (
 	"encoding/binary"
+	"net/netip"
 	"sync"
 	"sync/atomic"
 
@@ -18,18 +19,12 @@ const notificationBatch = 64
 // grows with the host's tables and waits for the kernel's RTNL lock.
 type watcher struct {
 	monitor *rtnl.Monitor
-	wake    int // an eventfd, readable when the goroutine has finished
-	latest  atomic.Pointer[reading]
+	wake    int                     // an eventfd, readable when the goroutine has finished
+	latest  atomic.Pointer[reading] // as the link has published it
 
 	running sync.WaitGroup
-	result  chan reading // not nil while the goroutine runs
-	again   bool         // a notification has come since it started
-}
-
-// reading is the outcome of device.state.
-type reading struct {
-	state State
-	err   error
+	result  chan *reading // not nil while the goroutine runs
+	again   bool          // a notification has come since it started
 }
 
 func (w *watcher) open() (err error) {
@@ -43,11 +38,6 @@ func (w *watcher) open() (err error) {
 	return err
 }
 
-func (w *watcher) state() (State, error) {
-	r := w.latest.Load()
-	return r.state, r.err
-}
-
 // readNotifications reports whether the kernel may have forgotten the device's
 // multicast memberships, as it does when it takes a protocol and its addresses
 // off an interface.
@@ -56,6 +46,8 @@ func (w *watcher) readNotifications(d *device) (mustRejoin bool) {
 	_, lost := w.monitor.Read(notificationBatch, func(m rtnl.Message) {
 		if m.Index() == d.index {
 			concerned, mustRejoin = true, mustRejoin || m.Type == unix.RTM_DELADDR
+		} else if m.Type == unix.RTM_NEWADDR || m.Type == unix.RTM_DELADDR {
+			concerned = concerned || w.latest.Load().inSubnets(addressIn(m))
 		}
 	})
 	if concerned || lost {
@@ -64,30 +56,35 @@ func (w *watcher) readNotifications(d *device) (mustRejoin bool) {
 	return mustRejoin || lost
 }
 
+func addressIn(m rtnl.Message) (addr netip.Addr) {
+	for kind, value := range rtnl.Attributes(m.Data[min(unix.SizeofIfAddrmsg, len(m.Data)):]) {
+		if kind == unix.IFA_LOCAL || kind == unix.IFA_ADDRESS && !addr.IsValid() {
+			addr = addrOf(value)
+		}
+	}
+	return addr
+}
+
 func (w *watcher) startReading(d *device) {
 	if w.again = w.result != nil; w.again {
 		return
 	}
-	result := make(chan reading, 1)
+	result, addr := make(chan *reading, 1), w.latest.Load().Addr
 	w.result = result
 	w.running.Go(func() {
-		state, err := d.state()
-		result <- reading{state, err}
+		result <- d.read(addr)
 		_, _ = unix.Write(w.wake, binary.NativeEndian.AppendUint64(nil, 1)) // fails only when full
 	})
 }
 
-// finishReading publishes the goroutine's result, once wake is readable.
-func (w *watcher) finishReading(d *device) {
+// finishReading returns the goroutine's result, once wake is readable. The caller
+// publishes it, and starts another reading if again is set.
+func (w *watcher) finishReading() *reading {
 	var count [8]byte
-	if _, err := unix.Read(w.wake, count[:]); err != nil {
-		return
-	}
+	_, _ = unix.Read(w.wake, count[:]) // cannot fail once readable
 	r := <-w.result
-	w.latest.Store(&r)
-	if w.result = nil; w.again {
-		w.startReading(d)
-	}
+	w.result = nil
+	return r
 }
 
 func (w *watcher) close() {

@@ -1,0 +1,81 @@
+package soft_test
+
+import (
+	"net/netip"
+	"testing"
+	"time"
+
+	"ipoibd/internal/nstest"
+	"ipoibd/internal/verbs"
+	"ipoibd/internal/verbs/soft/underlay"
+	"ipoibd/internal/verbs/verbstest"
+)
+
+func TestNeighboursAreReachedOnTheUnderlay(t *testing.T) {
+	for _, prefix := range []string{"10.0.0.", "fd00::"} {
+		d, a, b := vethHosts(t, prefix)
+		ip(t, "link add astray up type veth peer name void", "link set void up", "route add "+prefix+"1 dev astray")
+		passesAtOnce(t, d, b.address(t, a.path, a.QPN()), a, 0)
+	}
+}
+
+func TestAnotherInterfaceOfTheHostIsReachedLocally(t *testing.T) {
+	d, _, b := vethHosts(t, "10.0.0.")
+	ip(t, "link set lo up", "link add second up type veth peer name void", "link set void up", "address add 10.0.0.3/32 dev second")
+	c := newHost(t, d, openSocket(t, "10.0.0.3", underlay.Options{}), verbs.Config{})
+	must(t, c.port.SetPeers([]netip.Addr{b.addr}, nil))
+	toC := b.address(t, c.path, c.QPN())
+	// The adapter reads the new address in the background, so send until it has.
+	for range 300 {
+		if toC.Send(nil, []byte("ping")); d.Within(100*time.Millisecond, func() bool { return len(c.Packets) > 0 }) {
+			return
+		}
+	}
+	t.Error("nothing arrived")
+}
+
+// A host that announces its address over several cables keeps it on lo.
+func TestAnAddressOnLoopbackFollowsTheRoutes(t *testing.T) {
+	d, a, _ := vethHosts(t, "fd00::")
+	ip(t, "link set lo up", "address add fd00::3/64 dev lo noprefixroute")
+	b := newHost(t, d, openSocket(t, "fd00::3", underlay.Options{}), verbs.Config{})
+	b.port.Pin(a.addr, time.Now().Add(time.Hour))
+	passesAtOnce(t, d, b.address(t, a.path, a.QPN()), a, 0)
+}
+
+func TestANamedUnderlayIsFollowedToANewAddress(t *testing.T) {
+	nstest.Enter(t)
+	ip(t, "link set lo up", "link add wire mtu 9000 up type veth peer name far mtu 9000", "link set far up",
+		"address add 10.0.0.1/24 dev wire", "address add 10.0.1.1/16 dev wire", "address add fd00::1/64 nodad dev wire")
+	d := verbstest.NewDriver(t, false)
+	named := newHost(t, d, openSocket(t, "wire", underlay.Options{}), verbs.Config{})
+	fixed := newHost(t, d, openSocket(t, "10.0.1.1", underlay.Options{}), verbs.Config{})
+	must(t, named.Attach(named.group))
+	before := openFiles(t)
+	for _, step := range []struct {
+		command, want string
+		active        bool
+	}{
+		{"address delete 10.0.0.1/24 dev wire", "10.0.0.1", false}, // the others are taken, or IPv6
+		{"address add 10.0.2.1/24 dev wire", "10.0.2.1", true},
+		{"address add 10.0.0.1/24 dev wire\naddress delete 10.0.2.1/24 dev wire", "10.0.0.1", true},
+	} {
+		named.Events = nil
+		ip(t, step.command)
+		d.Until(step.command, func() bool {
+			info, err := named.port.Info()
+			return err == nil && len(named.Events) > 0 && info.GID.Addr().String() == step.want && (info.State == verbs.PortActive) == step.active
+		})
+		if step.active {
+			named.path, _ = paths(t, named.port)
+			reaches(t, d, fixed, named)
+			passesAtOnce(t, d, fixed.address(t, named.path, named.QPN()), named, 0)
+			passesAtOnce(t, d, named.address(t, fixed.path, fixed.QPN()), fixed, 0)
+		}
+	}
+	ip(t, "address delete 10.0.1.1/16 dev wire", "address add 10.0.3.1/24 dev wire")
+	d.Within(50*time.Millisecond, never)
+	if info, err := fixed.port.Info(); err != nil || info.GID.Addr() != fixed.addr || info.State == verbs.PortActive || openFiles(t) > before {
+		t.Errorf("a port on a given address has become %+v (%v), and %d descriptors leaked", info, err, openFiles(t)-before)
+	}
+}

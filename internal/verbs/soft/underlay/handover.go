@@ -1,0 +1,152 @@
+package underlay
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"os"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"ipoibd/internal/verbs/soft/roce"
+	"ipoibd/internal/when"
+)
+
+// claimTime is how long a link that receives keeps inherited sockets for Join.
+const claimTime = 10 * time.Second
+
+// Adopt is Open on the sockets of another link, usually another process's. What waits in
+// them is kept, and so are their memberships. It duplicates the files. The link does not
+// receive until SetReceiving says so.
+func Adopt(underlay string, sockets []*os.File, options Options) (Link, error) {
+	u := newUDP(options)
+	u.deaf = true
+	return u.open(func() error { return u.adopt(underlay, sockets) })
+}
+
+func (u *udp) adopt(underlay string, sockets []*os.File) (err error) {
+	for _, file := range sockets {
+		s, err := duplicate(file)
+		if err != nil {
+			return fmt.Errorf("cannot take over the socket %s: %w", file.Name(), err)
+		}
+		switch {
+		case s.addr.IsMulticast():
+			u.inherited.keep(s.addr, s.fd)
+		case u.unicast.fd < 0:
+			u.unicast = s
+		default:
+			unix.Close(s.fd)
+			return fmt.Errorf("the sockets to take over are of two addresses, %s and %s", u.unicast.addr, s.addr)
+		}
+	}
+	if u.unicast.fd < 0 {
+		return errors.New("the sockets to take over lack the one for unicast")
+	}
+	addr := u.unicast.addr
+	if underlay == "" {
+		err = u.findLoopback()
+	} else if addr, err = u.find(underlay); err == nil && !u.byName && addr != u.unicast.addr {
+		err = fmt.Errorf("the socket to take over is bound to %s, not to the underlay %s", u.unicast.addr, addr)
+	}
+	u.sockets.index = u.index
+	return err
+}
+
+// duplicate avoids File.Fd, which may make the socket block in every process that has it.
+func duplicate(file *os.File) (s socket, err error) {
+	raw, err := file.SyscallConn()
+	if err != nil {
+		return s, err
+	}
+	if closed := raw.Control(func(fd uintptr) {
+		if s.addr, err = boundAddr(int(fd)); err == nil {
+			s.fd, err = unix.FcntlInt(fd, unix.F_DUPFD_CLOEXEC, 0)
+		}
+	}); closed != nil {
+		return s, closed
+	}
+	return s, err
+}
+
+func boundAddr(fd int) (netip.Addr, error) {
+	name, err := unix.Getsockname(fd)
+	if at, ok := name.(*unix.SockaddrInet4); ok && at.Port == roce.Port {
+		return netip.AddrFrom4(at.Addr), nil
+	}
+	if at, ok := name.(*unix.SockaddrInet6); ok && at.Port == roce.Port {
+		return netip.AddrFrom16(at.Addr), nil
+	}
+	if err == nil {
+		err = fmt.Errorf("it is not bound to UDP port %d", roce.Port)
+	}
+	return netip.Addr{}, err
+}
+
+func (u *udp) Sockets() (files []*os.File, err error) {
+	sockets := []*socket{&u.unicast}
+	for _, s := range u.groupsByFd {
+		sockets = append(sockets, s)
+	}
+	for _, s := range sockets {
+		fd, err := unix.FcntlInt(uintptr(s.fd), unix.F_DUPFD_CLOEXEC, 0)
+		if err != nil {
+			for _, file := range files {
+				file.Close()
+			}
+			return nil, fmt.Errorf("cannot hand over the socket of %s: %w", s.addr, err)
+		}
+		files = append(files, os.NewFile(uintptr(fd), s.addr.String()))
+	}
+	return files, nil
+}
+
+func (u *udp) SetReceiving(on bool) {
+	if u.deaf == !on {
+		return
+	}
+	u.deaf = !on
+	for _, s := range u.groupsByFd {
+		if on {
+			_ = u.epoll.add(s.fd, unix.EPOLLIN) // fails only for want of kernel memory
+		} else {
+			u.epoll.remove(s.fd)
+		}
+	}
+}
+
+// inheritance holds the group sockets that Adopt was given, until Join claims them.
+type inheritance struct {
+	sockets map[netip.Addr]int
+	until   time.Time // zero until the link receives
+}
+
+func (h *inheritance) keep(group netip.Addr, fd int) {
+	if earlier, ok := h.claim(group); ok {
+		unix.Close(earlier)
+	}
+	h.sockets[group] = fd
+}
+
+func (h *inheritance) claim(group netip.Addr) (fd int, ok bool) {
+	fd, ok = h.sockets[group]
+	delete(h.sockets, group)
+	return fd, ok
+}
+
+// expire starts the time for claims, and at its end leaves the groups that nobody wants.
+func (h *inheritance) expire(now time.Time) {
+	if len(h.sockets) > 0 && h.until.IsZero() {
+		h.until = now.Add(claimTime)
+	} else if when.Due(h.until, now) {
+		h.close()
+	}
+}
+
+func (h *inheritance) close() {
+	for _, fd := range h.sockets {
+		unix.Close(fd)
+	}
+	*h = inheritance{}
+}
