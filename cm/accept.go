@@ -92,6 +92,9 @@ func (m *Manager) accept(in mad.CM, req mad.REQ, back route, now time.Time) mad.
 		return mad.RejectNoQP
 	}
 	c := &Conn{manager: m, route: back, activeAt: now, checkedAt: now}
+	if in.Private.Trailers != wire.NoTrailers {
+		c.trailers = m.policy.Trailers
+	}
 	m.holdQP(c, qp)
 	m.start(c, in.TID)
 
@@ -117,6 +120,16 @@ func (m *Manager) accept(in mad.CM, req mad.REQ, back route, now time.Time) mad.
 	m.byOpener[from] = append(m.byOpener[from], c)
 	m.apply(c, c.machine.reply(req, m.newREP(c), now), now)
 	return admitted
+}
+
+// Opener says who sends on an accepted connection, and with which trailers. For a
+// message that outlived its connection it names nobody, and gives the policy's.
+func (m *Manager) Opener(qp verbs.Conn) (wire.ID, wire.Trailers) {
+	c := m.byQP[qp]
+	if c == nil {
+		return wire.ID{}, m.policy.Trailers
+	}
+	return wire.ID{GID: c.route.path.DGID, QPN: c.route.qpn}, c.trailers
 }
 
 // makeRoom evicts what it may to admit one more connection from an interface.

@@ -13,7 +13,7 @@ import (
 // forge returns the REQ that one host would send to another.
 func forge(from, to *host) (mad.CM, mad.REQ) {
 	c := &Conn{qp: &queuePair{qpn: 0x999}, route: route{path: from.pathTo(to), qpn: to.udQPN}}
-	return mad.CM{Sender: 77, Private: from.private()}, from.newREQ(c)
+	return mad.CM{Sender: 77, Private: from.private(wire.NoTrailers)}, from.newREQ(c)
 }
 
 func TestRequestsAreChecked(t *testing.T) {

@@ -22,6 +22,8 @@ type Conn struct {
 	qp       verbs.Conn
 	startPSN uint32
 	timer    when.Timer[*Conn]
+	trailers wire.Trailers // what this end offers, and from the REP on what is agreed
+	lost     int
 
 	// A dialled connection's.
 	changed      func(time.Time)
@@ -46,6 +48,15 @@ func (c *Conn) Err() error { return c.err }
 // MTU is the largest IP packet that the peer takes. It is 0 until Ready.
 func (c *Conn) MTU() int { return c.mtu }
 
+// Trailers says which the peer takes. It is valid from Ready on.
+func (c *Conn) Trailers() wire.Trailers { return c.trailers }
+
+// Undelivered counts the messages that the connection has lost, or would by Close.
+func (c *Conn) Undelivered() int { return c.lost + c.qp.Pending() }
+
+// Retransmits counts the packets that the adapter says it has sent again.
+func (c *Conn) Retransmits() uint64 { return c.qp.Retransmits() }
+
 // Sender is the queue pair. It may be replaced during the handshake, but stays
 // valid from Ready until Close, whatever becomes of the connection.
 func (c *Conn) Sender() verbs.Sender { return c.qp }
@@ -68,7 +79,7 @@ func (c *Conn) Close(now time.Time) {
 
 // succeed makes a dialled connection ready, given the peer's receive size.
 func (m *Manager) succeed(c *Conn, size uint32) {
-	c.mtu = int(min(size, wire.MaxMessage)) - wire.HeaderLen
+	c.mtu = int(min(size, receiveSize)) - wire.HeaderLen
 	m.config.Stats.Add(stats.ConnectionsOpened, 1)
 	m.changed = append(m.changed, c)
 }

@@ -16,13 +16,16 @@ const maxStaleRetries = 3
 
 // Dial starts to open a connection. changed runs when it becomes ready, and
 // when it ends by any cause but Close; never inside Dial or Close.
-func (m *Manager) Dial(peer wire.ID, path verbs.Path, via Channel, now time.Time, changed func(time.Time)) (*Conn, error) {
+func (m *Manager) Dial(peer wire.Station, path verbs.Path, via Channel, now time.Time, changed func(time.Time)) (*Conn, error) {
 	if m.atLimit(m.dialled) {
 		m.config.Stats.Add(stats.ConnectionLimit, 1)
 		return nil, fmt.Errorf("%w: %d are open; raise cm.max_connections", ErrLimit, m.dialled)
 	}
 	path.DGID, path.MTU = peer.GID, min(path.MTU, m.port.MTU)
 	c := &Conn{manager: m, route: route{via: via, path: path, qpn: peer.QPN}, changed: changed}
+	if peer.IsIpoibd() && via != Kernel {
+		c.trailers = m.policy.Trailers
+	}
 
 	var err error
 	switch {
@@ -92,6 +95,9 @@ func (m *Manager) connect(c *Conn, in mad.CM, now time.Time) mad.Body {
 		return refuse(mad.RejectNoResources, broken(err))
 	}
 	m.byPeerQP[key] = c
+	if c.trailers != wire.NoTrailers {
+		c.trailers = in.Private.Trailers
+	}
 	m.succeed(c, in.Private.MTU)
 	return c.machine.confirm()
 }

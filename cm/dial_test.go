@@ -197,7 +197,7 @@ func TestOwnerMayCloseAndDialWhenTold(t *testing.T) {
 	everywhere(t, func(t *testing.T, f *fabric, a, b *host) {
 		var first *Conn
 		var second *dialling
-		first, err := a.Manager.Dial(wire.ID{GID: b.info.GID, QPN: b.udQPN}, a.pathTo(b), f.via, f.now, func(now time.Time) {
+		first, err := a.Manager.Dial(station(wire.ID{GID: b.info.GID, QPN: b.udQPN}), a.pathTo(b), f.via, f.now, func(now time.Time) {
 			first.Close(now)
 			second = a.dial(b)
 		})

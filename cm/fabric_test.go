@@ -65,6 +65,7 @@ type host struct {
 	fabric  *fabric
 	info    verbs.PortInfo
 	udQPN   wire.QPN
+	traits  wire.Traits
 	stats   stats.Set
 	qps     map[wire.QPN]*queuePair
 	lastQPN wire.QPN
@@ -352,10 +353,14 @@ func (h *host) pathTo(to *host) verbs.Path {
 	return path
 }
 
+func station(id wire.ID) wire.Station { return wire.Station{Address: wire.Address{ID: id}} }
+
 func (h *host) tryDial(to *host) (*dialling, error) {
 	d := &dialling{}
 	var err error
-	d.Conn, err = h.Manager.Dial(wire.ID{GID: to.info.GID, QPN: to.udQPN}, h.pathTo(to), h.fabric.via, h.fabric.now, func(time.Time) {
+	peer := station(wire.ID{GID: to.info.GID, QPN: to.udQPN})
+	peer.Traits = to.traits
+	d.Conn, err = h.Manager.Dial(peer, h.pathTo(to), h.fabric.via, h.fabric.now, func(time.Time) {
 		if d.changes++; d.Conn == nil || d.released || !d.Ready() && d.Err() == nil {
 			h.fabric.t.Error("the owner was called with no change to report")
 		}

@@ -6,6 +6,7 @@ import (
 
 	"ipoibd/internal/mad"
 	"ipoibd/internal/verbs"
+	"ipoibd/internal/wire"
 )
 
 // kernelTimeout lets the kernel repeat a REQ, which takes it over 4 s. Left
@@ -13,7 +14,7 @@ import (
 const kernelTimeout = 10 * time.Second
 
 func (m *Manager) dialKernel(c *Conn, now time.Time) error {
-	qp, err := m.config.Endpoint.Dial(c.route.path, serviceID(c.route.qpn), m.private().Marshal())
+	qp, err := m.config.Endpoint.Dial(c.route.path, serviceID(c.route.qpn), m.private(wire.NoTrailers).Marshal())
 	if err != nil {
 		return err
 	}

@@ -71,7 +71,7 @@ func TestDialsLinux(t *testing.T) {
 	f, h := standIn(t, 3, want.SenderGID, want.CAGUID, 0x200)
 	dial := func(answer mad.CM) *Conn {
 		path := verbs.Path{MTU: 4096, DLID: 4, SLID: 3, Rate: 7, Lifetime: 18}
-		c, err := h.Manager.Dial(wire.ID{GID: want.ReceiverGID, QPN: 0x300}, path, QP1, f.now, func(time.Time) {})
+		c, err := h.Manager.Dial(station(wire.ID{GID: want.ReceiverGID, QPN: 0x300}), path, QP1, f.now, func(time.Time) {})
 		if err != nil {
 			t.Fatal(err)
 		}

@@ -41,6 +41,8 @@ type Policy struct {
 	// IdleTimeout is when an opener is expected to close a quiet connection.
 	// One that we accepted is closed after twice as long; with 0, never.
 	IdleTimeout time.Duration
+	// Trailers are those that this host takes. With none it sends none either.
+	Trailers wire.Trailers
 }
 
 // Manager runs the connections of one interface.
@@ -134,6 +136,9 @@ func (m *Manager) Tick(now time.Time) {
 // HandleEvent takes the endpoint's connection events, and ignores the rest.
 func (m *Manager) HandleEvent(e verbs.Event, now time.Time) {
 	c := m.byQP[e.Conn]
+	if c != nil {
+		c.lost += e.Lost
+	}
 	switch {
 	case c == nil:
 	case c.route.via == Kernel:
@@ -270,7 +275,7 @@ func (m *Manager) start(c *Conn, tid uint64) {
 		localQPN: c.qp.QPN(),
 		tid:      tid,
 		guid:     m.port.NodeGUID,
-		private:  m.private(),
+		private:  m.private(c.trailers),
 		random:   m.config.Rand,
 	}
 	c.startPSN = m.config.Rand.Uint32() >> 8

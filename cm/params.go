@@ -31,6 +31,9 @@ const (
 	ackDelay = 15
 )
 
+// receiveSize is the largest message that we announce. A trailer comes on top.
+const receiveSize = wire.HeaderLen + wire.ConnectedMTU
+
 // smallestMessage is the least receive size worth a connection: any path takes
 // datagrams as large.
 const smallestMessage = 256

@@ -140,9 +140,9 @@ func (m *Manager) send(to route, message mad.CM) {
 
 // answer replies to a message without the help of a connection.
 func (m *Manager) answer(in mad.CM, to route, body mad.Body) {
-	m.send(to, mad.CM{TID: in.TID, Sender: in.Receiver, Receiver: in.Sender, Body: body, Private: m.private()})
+	m.send(to, mad.CM{TID: in.TID, Sender: in.Receiver, Receiver: in.Sender, Body: body, Private: m.private(wire.NoTrailers)})
 }
 
-func (m *Manager) private() mad.Private {
-	return mad.Private{QPN: m.config.Endpoint.QPN(), MTU: wire.MaxMessage}
+func (m *Manager) private(trailers wire.Trailers) mad.Private {
+	return mad.Private{QPN: m.config.Endpoint.QPN(), MTU: receiveSize, Trailers: trailers}
 }

@@ -140,7 +140,7 @@ func pieces(c *packet.Cutter, p packet.Packet, mtu int) (all [][]byte) {
 func write(d *Device, packets ...[]byte) int {
 	before := d.counters.Counts[stats.SystemCalls]
 	for _, ip := range packets {
-		d.Write(ip)
+		d.Write(packet.Packet{Data: ip})
 	}
 	d.Flush()
 	return int(d.counters.Counts[stats.SystemCalls] - before)

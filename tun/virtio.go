@@ -49,6 +49,9 @@ func appendVirtio(b []byte, m *packet.Merged) []byte {
 	default:
 		kind = unix.VIRTIO_NET_HDR_GSO_TCPV6
 	}
+	if m.SegmentSize > 0 && m.ReducesWindow() {
+		kind |= unix.VIRTIO_NET_HDR_GSO_ECN
+	}
 	headers := len(m.Header)
 	if headers == 0 {
 		headers = min(len(m.Payloads[0]), likelyHeadersLen)

@@ -31,8 +31,8 @@ import (
 // Host is what a link serves. Its methods may call the link.
 type Host interface {
 	// Deliver takes an IP or ARP message, which it may keep until Flush. It reports
-	// false if that is malformed.
-	Deliver(kind wire.EtherType, payload []byte, from *verbs.Packet, now time.Time) bool
+	// false if that is malformed. An offload is valid, and must reach the device.
+	Deliver(kind wire.EtherType, payload []byte, offload packet.Offload, from *verbs.Packet, now time.Time) bool
 	// Flush ends a batch of deliveries.
 	Flush()
 	// LinkUp and LinkDown enclose the time in which the host may send.

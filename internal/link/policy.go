@@ -55,7 +55,9 @@ func (l *Link) SetPolicy(p Policy, now time.Time) {
 func (l *Link) applyPolicy() {
 	p := &l.policy
 	l.datagrams.SetPolicy(ud.Policy{MaxGroups: p.MaxGroups})
-	l.connections.SetPolicy(cm.Policy{Accept: p.AcceptConnections, MaxConnections: p.MaxConnections, IdleTimeout: p.IdleTimeout})
+	l.connections.SetPolicy(cm.Policy{
+		Accept: p.AcceptConnections, MaxConnections: p.MaxConnections, IdleTimeout: p.IdleTimeout, Trailers: l.trailers(),
+	})
 	l.peers.SetPolicy(peer.Policy{
 		Connected: p.Connected && !l.closing, MaxPeers: p.MaxNeighbours, QueueBytes: p.PeerQueueBytes, IdleTimeout: p.IdleTimeout,
 		DatagramMTU: l.self.MTU, InterfaceMTU: p.InterfaceMTU, KernelDial: l.port.kernelDial,
@@ -63,6 +65,18 @@ func (l *Link) applyPolicy() {
 	if l.ats != nil {
 		l.ats.SetEnabled(p.PublishATS && l.state < leaving)
 	}
+}
+
+// trailers says which we take. The embedded adapter cannot see an IPv4 header's
+// identification, and spends half of the CRC on finding it.
+func (l *Link) trailers() wire.Trailers {
+	switch {
+	case !l.policy.Offload:
+		return wire.NoTrailers
+	case l.cfg.Info.Embedded:
+		return wire.SummedTrailers
+	}
+	return wire.BareTrailers
 }
 
 // updateSelf renews what we say of ourselves, and reports whether that changed.

@@ -51,8 +51,10 @@ func (l *Link) deliver(p *verbs.Packet, now time.Time) {
 		l.cfg.Stats.Drop(stats.DropLinkDown)
 		return
 	case !ok:
-	case kind == wire.TypeIPv4, kind == wire.TypeIPv6, kind == wire.TypeARP:
-		ok = l.host.Deliver(kind, payload, p, now)
+	case kind == wire.TypeIPv4, kind == wire.TypeIPv6:
+		ok = l.deliverIP(kind, payload, p, now)
+	case kind == wire.TypeARP:
+		ok = l.host.Deliver(kind, payload, packet.Offload{}, p, now)
 	case kind == wire.TypeNote:
 		ok = l.deliverNote(p, payload, now)
 	default:
@@ -61,6 +63,21 @@ func (l *Link) deliver(p *verbs.Packet, now time.Time) {
 	if !ok {
 		l.cfg.Stats.Drop(stats.DropMalformed)
 	}
+}
+
+func (l *Link) deliverIP(kind wire.EtherType, payload []byte, from *verbs.Packet, now time.Time) bool {
+	trailers := wire.NoTrailers
+	if from.Connected {
+		_, trailers = l.connections.Opener(from.Conn)
+	}
+	p, ok := trailers.Cut(payload)
+	if !ok || !l.host.Deliver(kind, p.Data, p.Offload, from, now) {
+		return false
+	}
+	if p.SegmentSize > 0 {
+		l.cfg.Stats.Add(stats.RxSuperPackets, 1)
+	}
+	return true
 }
 
 // deliverCM ignores requests while the link is down or closing. A refusal would

@@ -11,10 +11,11 @@ import (
 
 // Buffer lends memory to read the next packet into, so that it is sent without a
 // copy: see verbs.Endpoint.
-func (l *Link) Buffer() []byte { return l.endpoint.Buffer() }
+func (l *Link) Buffer() []byte { return l.cfg.Outbox.Borrow(l.endpoint) }
 
 // Send sends an IP packet to a station, or keeps a copy until it can. Like every
-// way of sending, it is for a link that is Up.
+// way of sending, it is for a link that is Up. It takes over the packet's bytes and
+// their spare capacity, until it returns or, in a Buffer, until the next.
 func (l *Link) Send(to wire.Station, p packet.Packet, now time.Time) { l.peers.Send(to, p, now) }
 
 // SendControl sends an ARP or neighbour discovery message, with its IPoIB header,

@@ -21,12 +21,17 @@ var (
 
 // Lane is a way out of the interface.
 type Lane struct {
-	Sender verbs.Sender
-	MTU    int         // for IP
-	Count  stats.Count // what a packet on this lane counts as
-	To     wire.ID
-	LID    wire.LID
-	Sent   int // IP packets that the adapter has accepted
+	Sender   verbs.Sender
+	MTU      int           // for IP
+	Trailers wire.Trailers // that the other end takes
+	Count    stats.Count   // what a packet on this lane counts as
+	To       wire.ID
+	LID      wire.LID
+
+	// Of the IP packets that the adapter has accepted:
+	Sent    int
+	Bytes   uint64
+	Largest int
 }
 
 // Outbox is what an interface's queues share.
@@ -36,6 +41,9 @@ type Outbox struct {
 	cutter  packet.Cutter
 	// What is left of the budget, and of the low queues' half of it.
 	room, lowRoom int
+
+	buffer   []byte // that the adapter has lent
+	inBuffer *item  // whose packet still lies there
 }
 
 // New returns an outbox whose fragment identifiers start at seed.
@@ -58,64 +66,27 @@ func (o *Outbox) SendControl(lane *Lane, to verbs.Address, message []byte) {
 	}
 }
 
-// Send puts p on the lane, or behind the packets that already wait for it.
-func (q *Queue) Send(lane *Lane, p packet.Packet) {
-	if q.Empty() {
-		q.cut(lane, p)
-	} else {
-		q.Push(p)
+// Borrow returns the adapter's next buffer. A packet that the adapter has refused
+// stays in the last one until now, so that a short wait costs no copy.
+func (o *Outbox) Borrow(adapter verbs.Endpoint) []byte {
+	if o.inBuffer != nil {
+		o.inBuffer.keep(nil, o.inBuffer.Data)
+		o.inBuffer = nil
 	}
+	o.buffer = adapter.Buffer()
+	return o.buffer
 }
 
-// Drain sends what waits until the lane is full, and reports whether any left.
-func (q *Queue) Drain(lane *Lane) (progress bool) {
-	for !q.Empty() {
-		if p := q.first.Packet; p.Offload == (packet.Offload{}) && len(p.Data) <= lane.MTU {
-			if !q.box.post(lane, linkHeader(p), p.Data) {
-				return progress
-			}
-			q.pop().free()
-		} else {
-			it := q.pop()
-			q.cut(lane, it.Packet)
-			it.free()
-		}
-		progress = true
-	}
-	return progress
-}
-
-// cut sends p as segments or fragments that fit the lane. Those that it has no
-// room for go to the front of the queue, with headers and checksums done, so that
-// trying them again costs nothing.
-func (q *Queue) cut(lane *Lane, p packet.Packet) {
-	cutter := &q.box.cutter
-	if !cutter.Reset(p, linkHeader(p), lane.MTU) {
-		q.box.stats.Drop(stats.DropTooBig) // its headers alone exceed the path
-		return
-	}
-	if cutter.Fragmenting() {
-		q.box.stats.Add(stats.Fragmented, 1)
-	}
-	head, body, more := cutter.Next()
-	for more && q.box.post(lane, head, body) {
-		head, body, more = cutter.Next()
-	}
-	for before := (*item)(nil); more; head, body, more = cutter.Next() {
-		if it := q.admit(head[wire.HeaderLen:], body); it != nil {
-			q.insertAfter(before, it)
-			before = it
-		}
-	}
-}
-
-func (o *Outbox) post(lane *Lane, head, body []byte) bool {
+// post hands the adapter a message that holds an IP packet of the given length.
+func (o *Outbox) post(lane *Lane, head, body []byte, length int) bool {
 	if !lane.Sender.Send(head, body) {
 		return false
 	}
 	lane.Sent++
+	lane.Bytes += uint64(length)
+	lane.Largest = max(lane.Largest, length)
 	o.stats.Add(lane.Count, 1)
-	o.stats.Add(stats.TxBytes, len(head)+len(body)-wire.HeaderLen)
+	o.stats.Add(stats.TxBytes, length)
 	if o.observe != nil {
 		o.observe(lane, head, body)
 	}

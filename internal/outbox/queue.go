@@ -1,9 +1,6 @@
 package outbox
 
 import (
-	"math/bits"
-	"sync"
-
 	"ipoibd/internal/packet"
 	"ipoibd/internal/stats"
 )
@@ -11,12 +8,13 @@ import (
 // Queue holds copies of packets that cannot leave yet, oldest first. An empty
 // one holds no memory. Make one with Outbox.NewQueue.
 type Queue struct {
-	box         *Outbox
-	limit       *int
-	low         bool
-	full        stats.Drop
-	first, last *item
-	bytes       int
+	box   *Outbox
+	limit *int
+	low   bool
+	full  stats.Drop
+	itemList
+	bytes   int
+	dropped uint64
 }
 
 // NewQueue returns a queue that holds up to *limit bytes, and counts what it
@@ -37,11 +35,13 @@ func (q *Queue) Empty() bool { return q.first == nil }
 // Bytes returns the memory that the waiting packets take.
 func (q *Queue) Bytes() int { return q.bytes }
 
+// Dropped counts the packets that the queue has refused or discarded.
+func (q *Queue) Dropped() uint64 { return q.dropped }
+
 // Push keeps a copy of p, or counts it as dropped.
 func (q *Queue) Push(p packet.Packet) {
-	if it := q.admit(nil, p.Data); it != nil {
-		it.Offload = p.Offload
-		q.insertAfter(q.last, it)
+	if it := q.admit(nil, p); it != nil {
+		q.link(q.last, it)
 	}
 }
 
@@ -50,45 +50,60 @@ func (q *Queue) Each(use func(packet.Packet)) {
 	for !q.Empty() {
 		it := q.pop()
 		use(it.Packet)
-		it.free()
+		q.box.free(it)
 	}
 }
 
 // Discard empties the queue and counts each packet as dropped.
 func (q *Queue) Discard(reason stats.Drop) {
 	for !q.Empty() {
-		q.pop().free()
-		q.box.stats.Drop(reason)
+		q.box.free(q.pop())
+		q.drop(reason)
 	}
 }
 
-// admit copies head and body into an item if there is room for it. No queue may
-// outgrow what is left for all, so stalled peers never crowd out a live one.
-func (q *Queue) admit(head, body []byte) *item {
-	class := sizeClass(len(head) + len(body))
-	if after := q.bytes + smallestItem<<class; after > *q.limit || after > q.box.room || q.low && after > q.box.lowRoom {
-		q.box.stats.Drop(q.full)
+func (q *Queue) drop(reason stats.Drop) {
+	q.dropped++
+	q.box.stats.Drop(reason)
+}
+
+// hasRoom lets no queue outgrow what is left for all, so stalled peers never crowd
+// out a live one.
+func (q *Queue) hasRoom(size int) bool {
+	after := q.bytes + size
+	return after <= *q.limit && after <= q.box.room && (!q.low || after <= q.box.lowRoom)
+}
+
+// reserve returns an empty item, or nil and counts a drop if there is no room.
+func (q *Queue) reserve(size int) *item {
+	if !q.hasRoom(size) {
+		q.drop(q.full)
 		return nil
 	}
-	it, _ := items[class].Get().(*item)
-	if it == nil {
-		it = &item{Packet: packet.Packet{Data: make([]byte, 0, smallestItem<<class)}}
+	q.charge(size)
+	return newItem(size)
+}
+
+// admit copies head and p into an item if there is room for it.
+func (q *Queue) admit(head []byte, p packet.Packet) *item {
+	it := q.reserve(itemSize(head, p))
+	if it != nil {
+		it.Offload = p.Offload
+		it.keep(head, p.Data)
 	}
-	it.Packet = packet.Packet{Data: append(append(it.Data[:0], head...), body...)}
 	return it
 }
 
-// insertAfter links it in behind before, or at the front if that is nil.
-func (q *Queue) insertAfter(before, it *item) {
-	link := &q.first
-	if before != nil {
-		link = &before.next
+// admitRefused is admit, but leaves a packet in the adapter's buffer for now.
+func (q *Queue) admitRefused(out outgoing) *item {
+	o := q.box
+	if o.inBuffer != nil || !liesIn(out.Data, o.buffer) {
+		return q.admit(nil, out.Packet)
 	}
-	it.next, *link = *link, it
-	if it.next == nil {
-		q.last = it
+	if o.inBuffer = q.reserve(itemSize(nil, out.Packet)); o.inBuffer != nil {
+		o.inBuffer.outgoing = out
 	}
-	q.charge(cap(it.Data))
+	return o.inBuffer
 }
 
 func (q *Queue) charge(bytes int) {
@@ -100,28 +115,7 @@ func (q *Queue) charge(bytes int) {
 }
 
 func (q *Queue) pop() *item {
-	it := q.first
-	if q.first = it.next; q.first == nil {
-		q.last = nil
-	}
-	q.charge(-cap(it.Data))
+	it := q.unlinkFirst()
+	q.charge(-len(it.memory))
 	return it
-}
-
-type item struct {
-	packet.Packet
-	next *item
-}
-
-const smallestItem = 256
-
-// items recycles buffers by size class. Queues bound how many are in use, and
-// the collector takes back the rest after a burst.
-var items [10]sync.Pool
-
-func sizeClass(n int) int { return bits.Len(uint(max(n, 1)-1) / smallestItem) }
-
-func (it *item) free() {
-	it.next = nil
-	items[sizeClass(cap(it.Data))].Put(it)
 }

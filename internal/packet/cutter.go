@@ -14,6 +14,7 @@ type Cutter struct {
 
 	segments  segmenter
 	fragments fragmenter
+	joined    []byte // a piece in one slice, for Split and Finish
 }
 
 // Seed sets where the IDs of fragmented packets start.

@@ -17,12 +17,17 @@ const (
 
 // Merged is a packet for the host: Header followed by all of Payloads, with one
 // payload for each packet that went into it. A packet that is passed on as it
-// came has no Header. NeedsChecksum means that the checksums were verified.
+// came has no Header. NeedsChecksum means that the checksums need no verifying.
 type Merged struct {
 	Header   []byte
 	Payloads [][]byte
 	Protocol uint8 // ProtoTCP or ProtoUDP, where there is a Header
 	Offload
+}
+
+// ReducesWindow reports whether m is TCP with CWR, which only its first segment may have.
+func (m *Merged) ReducesWindow() bool {
+	return m.Protocol == ProtoTCP && m.Header[m.ChecksumStart+tcpFlags]&tcpCWR != 0
 }
 
 // Merger is software GRO. It joins a batch's consecutive TCP segments, and its UDP
@@ -62,16 +67,13 @@ type run struct {
 	length      int // of the merged packet
 	segment     int // payload of the first packet
 	open        bool
+	whole       bool // it is one packet that came with its Offload
 }
 
 // Add takes a packet that passed Trim, and borrows it until Next has returned
 // false. It reports whether the merger is now full and must be drained.
 func (m *Merger) Add(ip []byte) (full bool) {
-	index := m.nPackets
-	m.packets[index].ip = ip
-	m.nPackets++
-	full = m.nPackets == MaxMerged
-
+	index, full := m.hold(ip)
 	l, _ := parse(ip)
 	headers := 0
 	switch {
@@ -94,6 +96,23 @@ func (m *Merger) Add(ip []byte) (full bool) {
 	}
 	m.nRuns++
 	return full
+}
+
+// AddWhole is Add for a packet from Unfinished, which is passed on as it is.
+func (m *Merger) AddWhole(p Packet) (full bool) {
+	index, full := m.hold(p.Data)
+	l, _ := parse(p.Data)
+	m.latest[flowHash(p.Data, l)] = uint16(m.nRuns)
+	m.runs[m.nRuns] = run{layout: l, first: index, headers: l.payload(p.Data), segment: p.SegmentSize, whole: true}
+	m.nRuns++
+	return full
+}
+
+func (m *Merger) hold(ip []byte) (index int, full bool) {
+	index = m.nPackets
+	m.packets[index].ip = ip
+	m.nPackets++
+	return index, m.nPackets == MaxMerged
 }
 
 func flowHash(ip []byte, l layout) uint64 {
@@ -190,6 +209,12 @@ func (m *Merger) Next(out *Merged) bool {
 	r := &m.runs[m.emitted]
 	m.emitted++
 	first := m.packets[r.first].ip
+	unfinished := Offload{NeedsChecksum: true, ChecksumStart: r.transport, ChecksumOffset: checksumOffset(r.protocol)}
+	if r.whole {
+		m.payloads[0], unfinished.SegmentSize = first[r.headers:], r.segment
+		*out = Merged{Header: first[:r.headers], Payloads: m.payloads[:1], Protocol: r.protocol, Offload: unfinished}
+		return true
+	}
 	if r.count == 1 && (r.headers == 0 || r.length < minVerifiedAlone || !hasVectors || !r.verify(first)) {
 		m.payloads[0] = first
 		*out = Merged{Payloads: m.payloads[:1]}
@@ -199,10 +224,7 @@ func (m *Merger) Next(out *Merged) bool {
 	for i, at := 0, r.first; i < r.count; i, at = i+1, m.packets[at].next {
 		m.payloads[i] = m.packets[at].ip[r.headers:]
 	}
-	*out = Merged{
-		Header: m.mergedHeader(r), Payloads: m.payloads[:r.count], Protocol: r.protocol,
-		Offload: Offload{NeedsChecksum: true, ChecksumStart: r.transport, ChecksumOffset: checksumOffset(r.protocol)},
-	}
+	*out = Merged{Header: m.mergedHeader(r), Payloads: m.payloads[:r.count], Protocol: r.protocol, Offload: unfinished}
 	if r.count > 1 {
 		out.SegmentSize = r.segment
 	}

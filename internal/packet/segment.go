@@ -41,6 +41,16 @@ func (s *segmenter) next() (head, body []byte) {
 	s.active = len(s.rest) > 0
 
 	ip := s.head[len(s.head)-len(s.original):]
+	s.fit(ip, n)
+	header := ip[s.transport:]
+	putChecksum(header, checksumOffset(s.protocol), Checksum(header, Checksum(body, 0)))
+	s.index++
+	return s.head, body
+}
+
+// fit makes a copy of the headers those of the next piece, which has n bytes of
+// payload. It leaves the checksum unfinished.
+func (s *segmenter) fit(ip []byte, n int) {
 	if is4(ip) {
 		be.PutUint16(ip[ipv4ID:], be.Uint16(s.original[ipv4ID:])+uint16(s.index))
 	}
@@ -52,12 +62,7 @@ func (s *segmenter) next() (head, body []byte) {
 	} else {
 		be.PutUint16(header[udpLength:], uint16(udpHeaderLen+n))
 	}
-	field := checksumOffset(s.protocol)
-	be.PutUint16(header[field:], 0)
-	sum := Checksum(body, fold(uint64(s.pseudo)+uint64(len(header)+n)))
-	putChecksum(header, field, Checksum(header, sum))
-	s.index++
-	return s.head, body
+	be.PutUint16(header[checksumOffset(s.protocol):], fold(uint64(s.pseudo)+uint64(len(header)+n)))
 }
 
 func (s *segmenter) fitTCP(tcp []byte) {

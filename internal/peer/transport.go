@@ -164,7 +164,7 @@ func (p *peer) dial(now time.Time) {
 	if path.DLID == 0 { // on RoCE no path record knows the far port's MTU
 		path.MTU = p.datagramMTU() + wire.HeaderLen
 	}
-	conn, err := p.table.cfg.Connections.Dial(p.station.ID, path, via, now, p.advance)
+	conn, err := p.table.cfg.Connections.Dial(p.station, path, via, now, p.advance)
 	if err != nil {
 		p.fail(err, now)
 		return
@@ -174,7 +174,10 @@ func (p *peer) dial(now time.Time) {
 
 func (p *peer) useConnection(now time.Time) {
 	p.enter(onRC, time.Time{})
-	p.rc = outbox.Lane{Sender: p.conn.Sender(), MTU: p.conn.MTU(), Count: stats.TxRCPackets, To: p.station.ID, LID: p.via.DLID}
+	p.rc = outbox.Lane{
+		Sender: p.conn.Sender(), MTU: p.conn.MTU(), Trailers: p.conn.Trailers(),
+		Count: stats.TxRCPackets, To: p.station.ID, LID: p.via.DLID,
+	}
 	p.err, p.opened = nil, now
 	p.table.cfg.Log.Debug("peer is on RC", "peer", p.station.ID, "mtu", p.rc.MTU)
 }

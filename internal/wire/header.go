@@ -5,8 +5,8 @@ const (
 	HeaderLen = 4
 	// ConnectedMTU is the IP MTU of connected mode.
 	ConnectedMTU = 65520
-	// MaxMessage is the largest RC message: a full packet and its header.
-	MaxMessage = ConnectedMTU + HeaderLen
+	// MaxMessage is the largest RC message: a full packet, its header and a trailer.
+	MaxMessage = HeaderLen + ConnectedMTU + TrailerLen
 )
 
 // EtherType says what follows the header.

@@ -35,6 +35,7 @@ type device struct {
 	counters *stats.Set
 	outbound *outbound
 	inbound  *inbound
+	cutter   packet.Cutter // the loop's alone
 
 	// Drops that the goroutines have seen and the loop has yet to count.
 	refused, truncated atomic.Uint64
@@ -132,7 +133,10 @@ func (d *device) Read(buf []byte) (packet.Packet, error) {
 	return packet.Packet{Data: into[:copy(into, ip)]}, nil
 }
 
-func (d *device) Write(ip []byte) {
+// Write finishes what a peer has left, since a wireguard/tun Device takes no offloads.
+func (d *device) Write(p packet.Packet) { d.cutter.Finish(p, d.push) }
+
+func (d *device) push(ip []byte) {
 	if !d.inbound.push(ip) {
 		d.counters.Drop(stats.DropHostQueueFull)
 	}

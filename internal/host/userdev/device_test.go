@@ -15,6 +15,7 @@ import (
 	"golang.zx2c4.com/wireguard/tun/tuntest"
 
 	"ipoibd/internal/host"
+	"ipoibd/internal/packet"
 	"ipoibd/internal/stats"
 )
 
@@ -139,7 +140,7 @@ func TestStalledDeviceDropsAndCounts(t *testing.T) {
 	var accepted []int
 	for n := range 2000 {
 		ip, dropped := numbered(n), s.counters.Drops[stats.DropHostQueueFull]
-		s.Write(ip)
+		s.Write(packet.Packet{Data: ip})
 		s.Flush()
 		clear(ip) // the loan has ended
 		if s.counters.Drops[stats.DropHostQueueFull] == dropped {
@@ -166,7 +167,7 @@ func TestDeviceMayUseHeadroomAndCapacity(t *testing.T) {
 	}
 	s := open(t, d)
 	for n := range 10 {
-		s.Write(numbered(n))
+		s.Write(packet.Packet{Data: numbered(n)})
 	}
 	s.Flush()
 	for n := range 10 {
@@ -231,7 +232,7 @@ func TestNoAllocationPerPacket(t *testing.T) {
 	s, ip := open(t, newEcho()), numbered(3)
 	allocations := testing.AllocsPerRun(500, func() {
 		s.stack.Poll(false, time.Time{})
-		s.Write(ip)
+		s.Write(packet.Packet{Data: ip})
 		s.Flush()
 		if echo, _ := s.next(t); !bytes.Equal(echo, ip) {
 			t.Fatal("the echo differs")
@@ -246,7 +247,7 @@ func TestCloseWithFullQueuesLeavesNoGoroutine(t *testing.T) {
 	for _, tun := range []wgtun.Device{newEcho(), tuntest.NewChannelTUN().TUN()} {
 		s := open(t, tun)
 		for n := 0; s.drops(stats.DropHostQueueFull) == 0; n++ {
-			s.Write(numbered(n))
+			s.Write(packet.Packet{Data: numbered(n)})
 			s.Flush()
 			runtime.Gosched()
 		}

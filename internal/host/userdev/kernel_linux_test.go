@@ -53,7 +53,7 @@ func TestKernelDevice(t *testing.T) {
 	const size = 1000
 	payload := pt.Pattern(20 * size)
 	for part := range slices.Chunk(payload, size) {
-		s.Write(pt.Spec{Src: remote, Dst: local, Protocol: pt.UDP, Payload: part}.Bytes())
+		s.Write(packet.Packet{Data: pt.Spec{Src: remote, Dst: local, Protocol: pt.UDP, Payload: part}.Bytes()})
 	}
 	s.Flush()
 	for part := range slices.Chunk(payload, size) {
