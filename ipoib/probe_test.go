@@ -109,9 +109,10 @@ func (n *node) flowFrom(source netip.Addr) *flow {
 
 // flow is what has arrived from one address.
 type flow struct {
-	numbers   []int    // of whole packets, in the order of their arrival
-	misplaced int      // fragments and segments that did not follow the one before
-	lastOnRC  [256]int // for each life of the sender's link
+	numbers   []int        // of whole packets, in the order of their arrival
+	misplaced int          // fragments and segments that did not follow the one before
+	lastOnRC  [2][256]int  // of TCP and of the rest, for each life of the sender's link
+	tcp       map[int]bool // by number
 	partial   map[pieceID]*reassembly
 }
 
@@ -163,12 +164,12 @@ func (f *flow) take(p packet.Packet, onRC bool) error {
 		return err
 	}
 	if onRC && (c.id.tcp || c.offset == 0) {
-		number := int(c.id.n)
+		number, lastOnRC := int(c.id.n), &f.lastOnRC[0]
 		if !c.id.tcp {
-			number = int(be.Uint64(c.data))
+			number, lastOnRC = int(be.Uint64(c.data)), &f.lastOnRC[1]
 		}
-		place, last := number<<16|c.offset, f.lastOnRC[c.life]
-		if f.lastOnRC[c.life] = place; place <= last {
+		place, last := number<<16|c.offset, lastOnRC[c.life]
+		if lastOnRC[c.life] = place; place <= last {
 			return fmt.Errorf("byte %d of packet %d came over RC after byte %d of %d", c.offset, number, last&0xffff, last>>16)
 		}
 	}
@@ -180,7 +181,7 @@ func (f *flow) take(p packet.Packet, onRC bool) error {
 	if body := payload[numberLen:]; !bytes.Equal(body, filler[number&0x3ff:][:len(body)]) {
 		return fmt.Errorf("packet %d is damaged", number)
 	}
-	f.numbers = append(f.numbers, number)
+	f.numbers, f.tcp[number] = append(f.numbers, number), c.id.tcp
 	return nil
 }
 
@@ -215,16 +216,18 @@ func (f *flow) reassemble(c piece) (payload []byte) {
 }
 
 // ledger holds the numbers of the packets that were sent. Order holds only within
-// an IP version, since each resolves its neighbours by itself.
+// an IP version, since each resolves its neighbours by itself, and within a
+// protocol, since flows take turns in a peer's queue.
 type ledger map[stream][]int
 
 type stream struct {
 	source netip.Addr
 	to     *node
+	tcp    bool
 }
 
 func (l ledger) send(from, to *node, p probe) {
-	s := stream{from.ip, to}
+	s := stream{from.ip, to, p.segment > 0}
 	if p.ipv6 {
 		s.source = from.ip6
 	}
@@ -249,7 +252,7 @@ func (l ledger) expectAllInOrder(t *testing.T) {
 	t.Helper()
 	for s, numbers := range l {
 		f := s.to.flowFrom(s.source)
-		got := slices.DeleteFunc(slices.Clone(f.numbers), func(n int) bool { return n < numbers[0] })
+		got := slices.DeleteFunc(slices.Clone(f.numbers), func(n int) bool { return n < numbers[0] || f.tcp[n] != s.tcp })
 		if !slices.Equal(got, numbers) || f.misplaced > 0 {
 			t.Errorf("%v to %v: sent %d packets, and %d came; in order: %v; %d pieces out of place",
 				s.source, s.to.ip, len(numbers), len(got), slices.IsSorted(got), f.misplaced)

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"ipoibd/internal/host"
+	"ipoibd/internal/packet"
 	"ipoibd/internal/verbs"
 	"ipoibd/internal/wire"
 )
@@ -113,7 +114,7 @@ func meet(e *engine, number int, own netip.Addr, now time.Time) {
 	ip := netip.AddrFrom4([4]byte{127, 100, byte(number >> 8), byte(number)})
 	station := wire.Station{Address: wire.Address{ID: wire.ID{GID: ip.As16(), QPN: 7}}}
 	request := wire.ARP{Sender: station, SenderIP: netip.AddrFrom4([4]byte{172, 17, byte(number >> 8), byte(number)}), TargetIP: own}
-	e.side.Deliver(wire.TypeARP, request.Append(nil), &verbs.Packet{}, now)
+	e.side.Deliver(wire.TypeARP, request.Append(nil), packet.Offload{}, &verbs.Packet{}, now)
 }
 
 func TestCallersOfStatusShareOnePageInEachTurn(t *testing.T) {

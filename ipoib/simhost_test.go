@@ -50,13 +50,16 @@ func (h *simHost) Read(buf []byte) (packet.Packet, error) {
 	return p, nil
 }
 
-func (h *simHost) Write(ip []byte) {
+func (h *simHost) Write(p packet.Packet) {
 	rc := h.counters.Counts[stats.RxRCPackets]
 	onRC := rc != h.rcBefore
 	h.rcBefore = rc
-	if h.deaf {
-		return
+	if !h.deaf {
+		new(packet.Cutter).Finish(p, func(ip []byte) { h.take(ip, onRC) })
 	}
+}
+
+func (h *simHost) take(ip []byte, onRC bool) {
 	p := packet.Packet{Data: ip}
 	if protocol, _ := p.Transport(); protocol == packet.ProtoICMP || protocol == packet.ProtoICMPv6 {
 		h.icmp = append(h.icmp, slices.Clone(ip))
@@ -64,7 +67,7 @@ func (h *simHost) Write(ip []byte) {
 	}
 	f := h.flows[p.Src()]
 	if f == nil {
-		f = &flow{partial: map[pieceID]*reassembly{}}
+		f = &flow{tcp: map[int]bool{}, partial: map[pieceID]*reassembly{}}
 		h.flows[p.Src()] = f
 	}
 	if err := f.take(p, onRC); err != nil {

@@ -22,8 +22,9 @@ type Device interface {
 	Fd() int
 	// Read takes the host's next packet into buf. Data is nil if none waits.
 	Read(buf []byte) (packet.Packet, error)
-	// Write queues a packet for the host, and borrows it until Flush.
-	Write(ip []byte)
+	// Write queues a packet for the host, and borrows it until Flush. It takes any
+	// Offload that the link delivers, and finishes what the host cannot.
+	Write(p packet.Packet)
 	Flush()
 	// SetCarrier runs on the helper, while the loop reads and writes.
 	SetCarrier(on bool) error

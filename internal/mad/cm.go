@@ -82,14 +82,16 @@ func ParseCM(datagram []byte) (CM, error) {
 type Private struct {
 	QPN wire.QPN // of the sender's UD queue pair
 	MTU uint32   // the largest message that it receives, IPoIB header included
+	// Trailers is ipoibd's addition.
+	Trailers wire.Trailers
 }
 
-// Marshal returns the 8 bytes that start a message's private data.
+// Marshal returns the bytes that start a message's private data.
 func (p Private) Marshal() []byte {
 	b := make([]byte, 8)
 	wire.PutUint24(b[1:], uint32(p.QPN))
 	be.PutUint32(b[4:], p.MTU)
-	return b
+	return p.Trailers.AppendOffer(b)
 }
 
 // ParsePrivate reads private data. Too little of it reads as zero.
@@ -97,7 +99,7 @@ func ParsePrivate(b []byte) Private {
 	if len(b) < 8 {
 		return Private{}
 	}
-	return Private{QPN: wire.QPN(wire.Uint24(b[1:])), MTU: be.Uint32(b[4:])}
+	return Private{QPN: wire.QPN(wire.Uint24(b[1:])), MTU: be.Uint32(b[4:]), Trailers: wire.ParseOffer(b[8:])}
 }
 
 // TransportRC is the transport of a REQ for a reliable connection.

@@ -150,6 +150,7 @@ type Packet struct {
 	Data      []byte
 	Source    Source // zero for RC
 	Connected bool   // it came over RC
+	Conn      Conn   // on which it came; may be nil if that has been closed
 }
 
 // MAD is a management datagram for one of the endpoint's agents.
@@ -163,6 +164,7 @@ type Event struct {
 	Kind    EventKind
 	Conn    Conn
 	Err     error  // the cause, for EventConnFailed and EventFatal
+	Lost    int    // messages that were pending on a connection that has ended
 	Reason  uint16 // for EventRejected
 	Private []byte // for EventEstablished
 }

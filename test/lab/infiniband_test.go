@@ -52,10 +52,10 @@ func echoRequest(size int) []byte {
 func testDialKernel(t *testing.T) {
 	n, kernel := newNode(t, "iblab1"), kernelInterface(t)
 	check(t, n.Attach(n.joinBroadcast()))
-	private := mad.Private{QPN: n.QPN(), MTU: wire.MaxMessage}
+	private := mad.Private{QPN: n.QPN(), MTU: wire.HeaderLen + wire.ConnectedMTU}
 	conn := must(n.Endpoint.(verbs.Dialer).Dial(n.pathTo(kernel.GID), ipoibService|uint64(kernel.QPN), private.Marshal()))
 	event := n.awaitEvent(verbs.EventEstablished)
-	if got := mad.ParsePrivate(event.Private); event.Conn != conn || got.QPN != kernel.QPN || got.MTU != wire.MaxMessage {
+	if got := mad.ParsePrivate(event.Private); event.Conn != conn || got.QPN != kernel.QPN || got.MTU != private.MTU {
 		t.Fatalf("the kernel replied %v", got)
 	}
 

@@ -10,7 +10,7 @@ import (
 	"ipoibd/internal/wire"
 )
 
-func (s *side) Deliver(kind wire.EtherType, payload []byte, from *verbs.Packet, now time.Time) bool {
+func (s *side) Deliver(kind wire.EtherType, payload []byte, offload packet.Offload, from *verbs.Packet, now time.Time) bool {
 	if kind == wire.TypeARP {
 		return s.deliverARP(payload, from.Source, now)
 	}
@@ -31,7 +31,7 @@ func (s *side) Deliver(kind wire.EtherType, payload []byte, from *verbs.Packet, 
 		s.Stats.Add(stats.RxUDPackets, 1)
 	}
 	s.Stats.Add(stats.RxBytes, len(ip))
-	s.Device.Write(ip)
+	s.Device.Write(packet.Packet{Data: ip, Offload: offload})
 	return true
 }
 

@@ -109,7 +109,7 @@ func (s *side) unreachable(p packet.Packet) {
 func (s *side) tellHost(icmp []byte, allowed bool) {
 	if allowed {
 		s.scratch = icmp
-		s.Device.Write(icmp)
+		s.Device.Write(packet.Packet{Data: icmp})
 		s.Device.Flush()
 	}
 }

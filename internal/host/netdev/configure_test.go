@@ -134,10 +134,10 @@ func TestAutoconfigurationAndRedirect(t *testing.T) {
 		return protocol == packet.ProtoICMPv6 && message[0] == 133 && p.Src() == self
 	})
 
-	d.Write(icmpv6(router, addr("ff02::1"), slices.Concat(
+	d.Write(packet.Packet{Data: icmpv6(router, addr("ff02::1"), slices.Concat(
 		[]byte{134, 0, 0, 0, 64, 0, 7, 8, 0, 0, 0, 0, 0, 0, 0, 0},                              // a default router
 		[]byte{3, 4, 64, 0xc0, 0, 1, 0, 0, 0, 1, 0, 0, 0, 0, 0, 0}, addr("fd00:7::").AsSlice(), // on-link, autonomous
-	)))
+	))})
 	d.Flush()
 	configured := plain("fd00:7::202:c903:1:2/64")
 	l.until("the address is announced", func() bool { return slices.Contains(l.addressList, configured) })
@@ -145,7 +145,7 @@ func TestAutoconfigurationAndRedirect(t *testing.T) {
 	wantHop(t, l, src.String(), far.String(), router.String())
 
 	better := addr("fe80::2")
-	d.Write(icmpv6(router, self, slices.Concat([]byte{137, 0, 0, 0, 0, 0, 0, 0}, better.AsSlice(), far.AsSlice())))
+	d.Write(packet.Packet{Data: icmpv6(router, self, slices.Concat([]byte{137, 0, 0, 0, 0, 0, 0, 0}, better.AsSlice(), far.AsSlice()))})
 	d.Flush()
 	l.Redirected(far, l.now())
 	wantHop(t, l, src.String(), far.String(), better.String())

@@ -188,7 +188,7 @@ func (c *conn) fail(cause error) {
 // end stops the connection and says why, unless it has stopped already.
 func (c *conn) end(event verbs.Event) {
 	if !c.broken {
-		event.Conn = c
+		event.Conn, event.Lost = c, c.length
 		c.e.events = append(c.e.events, event)
 		c.stop()
 	}

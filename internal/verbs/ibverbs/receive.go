@@ -184,10 +184,12 @@ func (e *endpoint) receiveMessage(wc *ibv.Completion) {
 	switch {
 	case buffer == nil:
 	case wc.Status == ibv.Success:
+		p := verbs.Packet{Data: buffer[:wc.Length], Connected: true}
 		if c != nil {
 			c.received++
+			p.Conn = c
 		}
-		e.batch.Packets = append(e.batch.Packets, verbs.Packet{Data: buffer[:wc.Length], Connected: true})
+		e.batch.Packets = append(e.batch.Packets, p)
 	case c != nil:
 		c.fail(fmt.Errorf("a receive failed: %s", wc.Status))
 	}

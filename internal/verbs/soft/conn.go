@@ -80,8 +80,9 @@ func (c *conn) touch() {
 func (c *conn) awaitsRoom() bool { return c.maySend() || c.reply != noReply }
 
 func (c *conn) fail(cause error) {
+	lost := c.Pending()
 	c.end(failed)
-	c.e.report(verbs.Event{Kind: verbs.EventConnFailed, Conn: c, Err: cause})
+	c.e.report(verbs.Event{Kind: verbs.EventConnFailed, Conn: c, Err: cause, Lost: lost})
 }
 
 func (c *conn) Close() {

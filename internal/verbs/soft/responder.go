@@ -106,7 +106,7 @@ func (c *conn) accept(h *roce.Header, payload []byte) {
 		payload, c.partial = c.e.buffers.lend(c.partial), nil
 	}
 	c.received++
-	c.e.batch.Packets = append(c.e.batch.Packets, verbs.Packet{Data: payload, Connected: true})
+	c.e.batch.Packets = append(c.e.batch.Packets, verbs.Packet{Data: payload, Connected: true, Conn: c})
 }
 
 // owe replaces the reply that is owed: each covers all that came before it.
