@@ -29,7 +29,7 @@ contents:
 scripts:
   postinstall: packaging/reload-units.sh
   preremove: packaging/stop-units.sh
-  postremove: packaging/reload-units.sh
+  postremove: packaging/forget-units.sh
 
 # The binary loads libibverbs only when it is asked for a real adapter.
 overrides:

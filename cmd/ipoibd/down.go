@@ -1,6 +1,15 @@
 package main
 
-import "github.com/urfave/cli/v2"
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/urfave/cli/v2"
+
+	"ipoibd/internal/control"
+	"ipoibd/internal/daemon"
+)
 
 func init() { register(20, downCommand) }
 
@@ -11,17 +20,38 @@ func downCommand() *cli.Command {
 		UsageText: "ipoibd down [NAME]",
 		Description: `Closes the interface's connections, leaves its groups unless the port is shared,
 and removes it. Returns when the name and the adapter are free for another
-start.
+start. A kernel interface that was taken over gets its name, addresses and
+routes back. That, and removing a persistent device, needs no running daemon.
+A device that a network manager made stays, with no carrier.
 
 Example:
   ipoibd down ib0`,
 		Flags: []cli.Flag{netnsFlag()},
 		Action: func(c *cli.Context) error {
 			client, err := findDaemon(c)
+			if errors.Is(err, control.ErrNotRunning) {
+				return removeLeftover(c.String("netns"), c.Args().First(), err)
+			}
 			if err != nil {
 				return err
 			}
 			return client.Down(c.Context)
 		},
 	}
+}
+
+// removeLeftover removes an interface that has outlived its daemon. If there is
+// none, it returns notRunning.
+func removeLeftover(namespace, name string, notRunning error) error {
+	names, err := daemon.Leftovers(namespace)
+	names = slices.DeleteFunc(names, func(n string) bool { return name != "" && n != name })
+	switch {
+	case err != nil:
+		return err
+	case len(names) == 0:
+		return notRunning
+	case len(names) > 1:
+		return fmt.Errorf("there are several interfaces: name one of %s", joined(names))
+	}
+	return daemon.Remove(namespace, names[0])
 }

@@ -19,6 +19,10 @@ var errStopped = errors.New("stopped before the link came up")
 // progressInterval paces reports of what the link waits for.
 const progressInterval = 3 * time.Second
 
+// stepDownSignal stops a daemon and leaves a persistent device. It is the unit's
+// RestartKillSignal.
+const stepDownSignal = syscall.SIGUSR2
+
 // reporter is told how a start goes.
 type reporter interface {
 	waiting(reason string)
@@ -31,8 +35,8 @@ type reporter interface {
 func serve(ctx context.Context, options daemon.Options, timeout time.Duration, r reporter) (err error) {
 	ctx, stop := signal.NotifyContext(ctx, os.Interrupt, syscall.SIGTERM)
 	defer stop()
-	sighup := make(chan os.Signal, 1)
-	signal.Notify(sighup, syscall.SIGHUP)
+	requests := make(chan os.Signal, 2)
+	signal.Notify(requests, syscall.SIGHUP, stepDownSignal)
 	signal.Ignore(syscall.SIGPIPE) // A closed log pipe must not end the link.
 
 	d, err := daemon.Start(options)
@@ -40,16 +44,15 @@ func serve(ctx context.Context, options daemon.Options, timeout time.Duration, r
 		return err
 	}
 	defer func() { err = errors.Join(err, d.Close()) }()
-	go func() {
-		for range sighup {
-			d.Reread()
-		}
-	}()
+	go obey(d, requests)
 
 	if err := waitUp(ctx, d, timeout, r); err != nil {
 		return err
 	}
-	a, err := announce(d)
+	var a announcement
+	if err = d.Started(); err == nil {
+		a, err = announce(d)
+	}
 	if errors.Is(err, ipoib.ErrClosed) {
 		return whyEnded(ctx, d)
 	}
@@ -60,6 +63,16 @@ func serve(ctx context.Context, options daemon.Options, timeout time.Duration, r
 		return err
 	}
 	return d.Wait(ctx)
+}
+
+func obey(d *daemon.Daemon, requests <-chan os.Signal) {
+	for request := range requests {
+		if request == stepDownSignal {
+			_ = d.StepDown() // Close reports its error.
+		} else {
+			d.Reread()
+		}
+	}
 }
 
 func waitUp(ctx context.Context, d *daemon.Daemon, timeout time.Duration, r reporter) error {

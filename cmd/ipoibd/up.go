@@ -29,9 +29,15 @@ start that fails says why and leaves nothing behind. With neither --device nor
 with none the embedded adapter on a loopback address. An option beats the
 tunable file, which beats the default.
 
+An idle device of this name, as persist=1 or a network manager leaves one, is
+adopted with its addresses and routes. With --take-over the port, partition,
+mode, MTU, addresses and routes are those of the kernel's interface, unless the
+file or an option says otherwise, and the command down gives it back.
+
 Example:
   ipoibd up ib0 --device mlx5_0:1 --address 10.0.0.1/24
   ipoibd up ib0 --underlay eth0 --address 10.0.0.1/24 --mode connected
+  ipoibd up ib0 --take-over
   ipoibd up ib0.8001 --set cm.accept=0`,
 		Flags: append(tunableFlags(),
 			&cli.StringFlag{Name: "config", Usage: "follow `FILE` in place of " + tunable.DefaultFile, TakesFile: true},
@@ -174,7 +180,7 @@ func announce(d *daemon.Daemon) (announcement, error) {
 	}
 	a := announcement{
 		Summary: fmt.Sprintf("%s is up: %s mode, MTU %d, %s", status.Name, status.Mode, status.MTU, describePort(status.Port)),
-		Notices: d.MTUNotices(),
+		Notices: d.Notices(),
 	}
 	if isLoopback(status.Port) && slices.Contains(settings, tunable.Setting{Key: tunable.Underlay.Key}) {
 		a.Notices = append(a.Notices, fmt.Sprintf(

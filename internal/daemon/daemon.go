@@ -5,6 +5,7 @@ package daemon
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"net/netip"
@@ -12,9 +13,11 @@ import (
 	"path/filepath"
 	"runtime"
 	"sync"
+	"sync/atomic"
 
 	"ipoibd/internal/control"
 	"ipoibd/internal/netns"
+	"ipoibd/internal/takeover"
 	"ipoibd/internal/tunable"
 	"ipoibd/ipoib"
 )
@@ -31,9 +34,11 @@ type ipoibInterface interface {
 	ResolveSA(context.Context, netip.Addr) (ipoib.Resolution, error)
 	FlushNeighbours() error
 	Monitor(context.Context, ...string) (<-chan ipoib.Record, error)
+	Ping() error
 	Done() <-chan struct{}
 	Err() error
 	Close() error
+	Detach() error
 }
 
 // Options say what to start.
@@ -59,6 +64,12 @@ type Daemon struct {
 	watcher *watcher
 	census  censusCache
 
+	flags    []tunable.Setting
+	chosen   []tunable.Setting // by the file and the flags, at the start
+	takeOver bool
+	origin   origin
+	started  atomic.Bool
+
 	stopOnce sync.Once
 	stopErr  error
 	stopped  chan struct{}
@@ -70,7 +81,7 @@ type Daemon struct {
 }
 
 // Start opens the interface and does not wait for its link. On failure it
-// leaves nothing behind.
+// leaves the host as it was.
 func Start(o Options) (*Daemon, error) {
 	return start(o, func(c ipoib.Config) (ipoibInterface, error) { return ipoib.Open(c) })
 }
@@ -84,38 +95,65 @@ func start(o Options, open func(ipoib.Config) (ipoibInterface, error)) (*Daemon,
 	if err != nil {
 		return nil, err
 	}
+	chosen := append(entries.For(o.Name).Settings(), o.Flags...)
 	values := tunable.Defaults()
-	if err := values.Apply(append(entries.For(o.Name).Settings(), o.Flags...)...); err != nil {
+	if err := values.Apply(chosen...); err != nil {
 		return nil, err
 	}
-
-	o.Log.level.Set(values.LogLevel)
-	d := &Daemon{
-		config:  values.Config,
-		version: o.Version,
-		log:     o.Log,
-		logger:  o.Log.Logger(),
-		stopped: make(chan struct{}),
-		file:    tunableFile{path: path, required: o.File != ""},
+	origin, err := findOrigin(o.Name, values.Config.Netns, values.TakeOver)
+	if err != nil {
+		return nil, cmp.Or(alreadyServed(ipoib.Config{Name: o.Name, Netns: origin.netns}), err)
 	}
+	if err := values.Apply(append(origin.settings(), chosen...)...); err != nil {
+		return nil, err
+	}
+	// The addresses of a take-over have nowhere else to outlive a crash.
+	values.Config.Persist = values.Config.Persist || origin.kernel != nil
+
+	d := newDaemon(o, values)
+	d.chosen, d.origin, d.file = chosen, origin, tunableFile{path: path, required: o.File != ""}
 	d.file.remember(entries)
-	d.config.Name, d.config.Settings, d.config.Logger = o.Name, &values.Settings, d.logger
-	if d.iface, err = open(d.config); err != nil {
-		return nil, cmp.Or(alreadyServed(d.config), err)
+	if err = origin.vacate(d.config); err == nil {
+		d.iface, err = open(d.config)
 	}
-	d.server = d.newServer()
-	d.metrics.source = d.takeReading
-	d.watcher = newWatcher(d)
-
-	if err = d.metrics.listenOn(values.MetricsListen); err == nil {
+	if err != nil {
+		return nil, errors.Join(cmp.Or(alreadyServed(d.config), err), origin.giveBack())
+	}
+	d.assemble()
+	if err = origin.withKernel((*takeover.Record).Furnish); err == nil {
+		err = d.metrics.listenOn(values.MetricsListen)
+	}
+	if err == nil {
 		err = d.listen()
 	}
 	if err != nil {
-		d.Close()
-		return nil, err
+		return nil, errors.Join(err, d.Close())
 	}
 	d.watcher.start()
 	return d, nil
+}
+
+func newDaemon(o Options, values tunable.Values) *Daemon {
+	o.Log.level.Set(values.LogLevel)
+	d := &Daemon{
+		config:   values.Config,
+		version:  o.Version,
+		log:      o.Log,
+		logger:   o.Log.Logger(),
+		flags:    o.Flags,
+		takeOver: values.TakeOver,
+		stopped:  make(chan struct{}),
+	}
+	d.config.Name, d.config.Settings, d.config.Logger = o.Name, &values.Settings, d.logger
+	return d
+}
+
+// assemble makes the parts that need the interface.
+func (d *Daemon) assemble() {
+	d.server = d.newServer()
+	d.metrics.source = d.takeReading
+	d.watcher = newWatcher(d)
+	go d.feedWatchdog()
 }
 
 // alreadyServed returns an error if another daemon holds the name, which is the
@@ -152,6 +190,12 @@ func (d *Daemon) listen() error {
 // what the link waits for.
 func (d *Daemon) WaitUp(ctx context.Context) error { return d.iface.WaitUp(ctx) }
 
+// Started says that the link has come up, and so the start is no longer undone by Close.
+func (d *Daemon) Started() error {
+	d.started.Store(true)
+	return d.keepKernelMTU()
+}
+
 // Wait returns when ctx ends, the daemon is told to stop, or the interface ends
 // by itself, which alone is an error.
 func (d *Daemon) Wait(ctx context.Context) error {
@@ -163,11 +207,27 @@ func (d *Daemon) Wait(ctx context.Context) error {
 	return d.iface.Err()
 }
 
-// Down removes the interface and frees every address that the daemon listens
-// on, so that another may start as soon as it returns.
+// Down removes the interface, gives back one that was taken over, and frees every
+// address that the daemon listens on, so that another may start as soon as it returns.
 func (d *Daemon) Down() error {
+	return d.stop(func() error {
+		return errors.Join(d.origin.withKernel((*takeover.Record).Refresh), d.iface.Close())
+	})
+}
+
+// StepDown is Down for a daemon that another is to follow. A persistent device
+// stays, unless the other could not use it.
+func (d *Daemon) StepDown() error {
+	if d.needsNewDevice() {
+		d.logger.Info("the tunable file calls for a new device, so this one goes")
+		return d.Down()
+	}
+	return d.stop(d.iface.Detach)
+}
+
+func (d *Daemon) stop(endInterface func() error) error {
 	d.stopOnce.Do(func() {
-		d.stopErr = d.iface.Close()
+		d.stopErr = errors.Join(endInterface(), d.origin.giveBack())
 		d.mu.Lock()
 		d.metrics.close()
 		d.mu.Unlock()
@@ -177,8 +237,12 @@ func (d *Daemon) Down() error {
 	return d.stopErr
 }
 
-// Close is Down, and then ends the daemon's goroutines.
+// Close is Down, and then ends the daemon's goroutines. A start that did not get
+// as far as Started leaves a device that it had adopted.
 func (d *Daemon) Close() error {
+	if d.origin.adopted && !d.started.Load() {
+		_ = d.stop(d.iface.Detach) // Down returns the same error.
+	}
 	err := d.Down()
 	d.server.Close()
 	d.watcher.close()

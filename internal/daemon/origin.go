@@ -1,0 +1,166 @@
+package daemon
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	"ipoibd/internal/netns"
+	"ipoibd/internal/takeover"
+	"ipoibd/internal/tunable"
+	"ipoibd/internal/verbs/ibverbs"
+	"ipoibd/ipoib"
+	"ipoibd/tun"
+)
+
+// origin is what had the interface's name before the daemon: nothing, an idle
+// device, or the kernel's IPoIB interface. It decides what the daemon's end leaves.
+type origin struct {
+	name, netns string
+	adopted     bool             // the device was there already
+	kernel      *takeover.Record // nil unless the kernel's interface is to be aside
+}
+
+// findOrigin changes nothing. A take-over that a crash has left goes on, asked for or not.
+func findOrigin(name, namespace string, takeOver bool) (origin, error) {
+	o := origin{name: name, netns: namespace}
+	err := netns.Do(namespace, func() (err error) {
+		o.adopted, _ = tun.Exists(name)
+		if o.kernel, err = takeover.Find(name); err != nil {
+			return err
+		}
+		if o.kernel != nil && o.kernel.Undone() {
+			o.kernel = nil
+		}
+		if o.kernel != nil {
+			if renamed, present := o.kernel.SubstituteName(); present && !o.adopted {
+				return fmt.Errorf("%s was taken over, and is now named %s: use that name, or run `ipoibd down %[2]s`", name, renamed)
+			}
+		} else if takeOver {
+			o.kernel, err = takeover.Inspect(name)
+		}
+		return err
+	})
+	return o, err
+}
+
+// settings returns those that the file and the options beat.
+func (o origin) settings() []tunable.Setting {
+	if o.kernel == nil {
+		return nil
+	}
+	return o.kernel.Settings()
+}
+
+// vacate moves the kernel's interface aside.
+func (o origin) vacate(c ipoib.Config) error {
+	if o.kernel == nil || o.adopted {
+		return nil
+	}
+	// A start that is bound to fail, and that systemd repeats, should cost no packet.
+	if c.Underlay == "" {
+		port, err := ibverbs.Open(c.Device)
+		if err != nil {
+			return err
+		}
+		_ = port.Close() // Nothing was made on it.
+	}
+	return o.withKernel(func(r *takeover.Record) error { return r.StepAside(c.Addresses) })
+}
+
+func (o origin) withKernel(do func(*takeover.Record) error) error {
+	if o.kernel == nil {
+		return nil
+	}
+	return netns.Do(o.netns, func() error { return do(o.kernel) })
+}
+
+// giveBack returns its place to the kernel's interface, unless our device has stayed.
+func (o origin) giveBack() error {
+	return o.withKernel(func(r *takeover.Record) error {
+		_, stays := r.SubstituteName()
+		if unfurnished, _ := tun.Exists(r.Name); stays || unfurnished || r.Untouched() {
+			return nil
+		}
+		return r.GiveBack()
+	})
+}
+
+// Notices returns what the operator should know of a start.
+func (d *Daemon) Notices() []string {
+	notices := d.MTUNotices()
+	if kernel := d.origin.kernel; kernel != nil && !d.origin.adopted {
+		notices = append(notices, fmt.Sprintf("the kernel's %s is down, and named %s", kernel.Name, kernel.Aside()))
+		notices = append(notices, kernel.Warnings()...)
+	}
+	return notices
+}
+
+// keepKernelMTU follows the join, which alone shows whether the MTU of a kernel
+// interface in datagram mode was the broadcast group's or the operator's.
+func (d *Daemon) keepKernelMTU() error {
+	kernel := d.origin.kernel
+	if kernel == nil || kernel.Connected || slices.ContainsFunc(d.chosen, hasKey(tunable.MTU.Key)) {
+		return nil
+	}
+	status, err := d.iface.Summary()
+	if err != nil || status.DatagramMTU <= kernel.MTU {
+		return err
+	}
+	return d.iface.Tune(func(s *ipoib.Settings) { s.MTU = kernel.MTU })
+}
+
+// needsNewDevice reports whether the file now asks for what adoption cannot give:
+// another kind or place of device, or the removal of addresses.
+func (d *Daemon) needsNewDevice() bool {
+	entries, err := tunable.Load(d.file.path, d.file.required)
+	if err != nil {
+		return false
+	}
+	next := tunable.Defaults()
+	if next.Apply(append(entries.For(d.origin.name).Settings(), d.flags...)...) != nil {
+		return false
+	}
+	for _, address := range d.config.Addresses {
+		if !slices.Contains(next.Config.Addresses, address) {
+			return true
+		}
+	}
+	return next.Config.Ethernet != d.config.Ethernet || next.Config.Netns != d.config.Netns || next.TakeOver != d.takeOver
+}
+
+// Leftovers names the interfaces of a namespace that Remove knows of.
+func Leftovers(namespace string) (names []string, err error) {
+	err = netns.Do(namespace, func() error {
+		records, err := takeover.List()
+		names = tun.Persistent()
+		for _, r := range records {
+			if name, present := r.SubstituteName(); present {
+				names = append(names, name)
+			} else {
+				names = append(names, r.Name)
+			}
+		}
+		return err
+	})
+	slices.Sort(names)
+	return slices.Compact(names), err
+}
+
+// Remove does for one of Leftovers what Down would have done.
+func Remove(namespace, name string) error {
+	return netns.Do(namespace, func() error {
+		kernel, err := takeover.Find(name)
+		if err != nil {
+			return err
+		}
+		if kernel == nil {
+			return tun.Remove(name)
+		}
+		stale := kernel.Refresh()
+		if err := tun.Remove(name); err != nil {
+			return err
+		}
+		return errors.Join(stale, kernel.GiveBack())
+	})
+}

@@ -1,0 +1,107 @@
+package takeover
+
+import (
+	"encoding/json"
+	"fmt"
+	"net"
+	"net/netip"
+	"os"
+	"path/filepath"
+
+	"golang.org/x/sys/unix"
+)
+
+// folder lasts until the next boot, as the renaming does.
+const folder = "/run/ipoibd"
+
+// version changes when another release would misread a record.
+const version = 1
+
+// Record is all that is needed to give an interface back. It outlives upgrades,
+// so add fields and never rename one.
+type Record struct {
+	Version int    `json:"version"`
+	Name    string `json:"name"`
+
+	// The kernel's interface, as it was.
+	Index     int    `json:"index"`
+	GUID      string `json:"guid"`
+	PKey      uint16 `json:"pkey"`
+	Connected bool   `json:"connected"`
+	MTU       int    `json:"mtu"`
+	Up        bool   `json:"up"`
+	Config    config `json:"config"`
+
+	// Substitute is the index of our interface, once that has all of Config.
+	Substitute int            `json:"substitute,omitempty"`
+	Own        []netip.Prefix `json:"own,omitempty"`
+}
+
+// path names a record of the calling thread's namespace.
+func path(name string) string {
+	var namespace unix.Stat_t
+	_ = unix.Stat("/proc/thread-self/ns/net", &namespace) // Without /proc, all share one name.
+	return filepath.Join(folder, fmt.Sprintf("net%d-%s.json", namespace.Ino, name))
+}
+
+// List returns the take-overs that have not been given back. It leaves out those
+// whose kernel interface is gone, and those that the caller may not read.
+func List() (records []*Record, err error) {
+	files, _ := filepath.Glob(path("*"))
+	for _, file := range files {
+		text, err := os.ReadFile(file)
+		if err != nil {
+			continue
+		}
+		r := new(Record)
+		if json.Unmarshal(text, r) != nil || r.Version != version || !r.Config.valid() {
+			return nil, fmt.Errorf("%s is damaged, or a later release wrote it: run `ipoibd down` with that release, or remove the file and restore the interface by hand", file)
+		}
+		if r.kernel() != nil {
+			records = append(records, r)
+		}
+	}
+	return records, nil
+}
+
+// Find returns the take-over of an interface, or nil if there is none.
+func Find(name string) (*Record, error) {
+	records, err := List()
+	for _, r := range records {
+		if renamed, _ := r.SubstituteName(); r.Name == name || renamed == name {
+			return r, nil
+		}
+	}
+	return nil, err
+}
+
+func (r *Record) save() error {
+	file := path(r.Name)
+	text, err := json.Marshal(r)
+	if err == nil {
+		err = os.MkdirAll(folder, 0o700)
+	}
+	if err == nil {
+		err = os.WriteFile(file+".new", text, 0o600)
+	}
+	if err == nil {
+		err = os.Rename(file+".new", file)
+	}
+	return failure("record how to give "+r.Name+" back", err)
+}
+
+func (r *Record) forget() error { return os.Remove(path(r.Name)) }
+
+// Untouched reports that there is nothing to give back, or that another process
+// has done so.
+func (r *Record) Untouched() bool {
+	_, err := os.Stat(path(r.Name))
+	return err != nil
+}
+
+// Undone reports whether the kernel's interface is at work under its own name, as
+// when the operator has restored it by hand.
+func (r *Record) Undone() bool {
+	kernel := r.kernel()
+	return kernel != nil && kernel.Name == r.Name && kernel.Flags&net.FlagUp != 0
+}
