@@ -36,7 +36,7 @@ func (d *Daemon) pkey() uint16 {
 
 func (d *Daemon) valuesLocked() (tunable.Values, error) {
 	settings, err := d.iface.Settings()
-	return tunable.Values{Config: d.config, Settings: settings, LogLevel: d.log.level.Level(), MetricsListen: d.metrics.address}, err
+	return tunable.Values{Config: d.config, Settings: settings, LogLevel: d.log.level.Level(), MetricsListen: d.metrics.address, TakeOver: d.takeOver}, err
 }
 
 // set applies all the settings or none, and waits for a change of mode.
@@ -83,7 +83,7 @@ func (d *Daemon) classify(settings []tunable.Setting) (live []tunable.Setting, l
 
 // runsWith reports whether a start-only tunable has this value already.
 func (d *Daemon) runsWith(t *tunable.Tunable, value string) bool {
-	v := tunable.Values{Config: d.config}
+	v := tunable.Values{Config: d.config, TakeOver: d.takeOver}
 	if t.Get(&v) == value {
 		return true
 	}
