@@ -47,31 +47,41 @@ func appendError(b []byte, p Packet, from netip.Addr, kind, code uint8, detail u
 	if !errorAllowed(p) {
 		return b, false
 	}
+	const internetworkControl = 0xc0
 	start, limit := len(b), MinIPv6MTU
 	if p.Is4() {
-		const internetworkControl = 0xc0
-		src := from.As4()
-		b = append(b, 0x45, internetworkControl, 0, 0, 0, 0, ipv4DF>>8, 0, icmpHopLimit, ProtoICMP, 0, 0)
-		b = append(append(b, src[:]...), p.Data[ipv4Src:ipv4Dst]...)
 		limit = maxICMPv4Len
-	} else {
-		src := from.As16()
-		b = append(b, 0x60, 0, 0, 0, 0, 0, ProtoICMPv6, icmpHopLimit)
-		b = append(append(b, src[:]...), p.Data[ipv6Src:ipv6Dst]...)
 	}
+	b = appendICMPHeader(b, from, p.Src(), internetworkControl)
 	headerLen := len(b) - start
 	b = be.AppendUint32(append(b, kind, code, 0, 0), detail)
 	b = append(b, p.Data[:min(len(p.Data), limit-headerLen-icmpHeaderLen)]...)
+	sealICMP(b[start:], headerLen)
+	return b, true
+}
 
-	ip := b[start:]
+// appendICMPHeader appends the IP header of an ICMP message, for sealICMP to
+// finish. Only IPv4 takes the type of service.
+func appendICMPHeader(b []byte, from, to netip.Addr, service uint8) []byte {
+	if to.Is4() {
+		src, dst := from.As4(), to.As4()
+		b = append(b, 0x45, service, 0, 0, 0, 0, ipv4DF>>8, 0, icmpHopLimit, ProtoICMP, 0, 0)
+		return append(append(b, src[:]...), dst[:]...)
+	}
+	src, dst := from.As16(), to.As16()
+	b = append(b, 0x60, 0, 0, 0, 0, 0, ProtoICMPv6, icmpHopLimit)
+	return append(append(b, src[:]...), dst[:]...)
+}
+
+// sealICMP fills in the length and the checksums.
+func sealICMP(ip []byte, headerLen int) {
 	setLength(ip, len(ip))
 	message := ip[headerLen:]
 	var pseudo uint16
-	if !p.Is4() {
+	if !is4(ip) {
 		pseudo = pseudoSumOf(ip, ProtoICMPv6, len(message))
 	}
 	be.PutUint16(message[icmpChecksum:], ^Checksum(message, pseudo))
-	return b, true
 }
 
 // errorAllowed reports whether p may be answered with an ICMP error (RFC 1122,
