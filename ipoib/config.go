@@ -20,6 +20,8 @@ type Config struct {
 	// PKey is the partition, with or without bit 0x8000. Zero means the one
 	// that Name implies, or else the port's first.
 	PKey uint16
+	// Private, if set, keeps the interface apart from the rest of its partition.
+	Private *PrivateLink
 	// Netns names the network namespace to put the interface in, as `ip netns`
 	// does, or gives its path. The adapter stays in the caller's.
 	Netns string

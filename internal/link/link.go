@@ -63,6 +63,8 @@ type Config struct {
 	SendQueue, RecvQueue int
 	// ClaimQP1 takes the connection management class from the kernel.
 	ClaimQP1 bool
+	// Private, if set, keeps the link apart from the rest of its partition.
+	Private *Private
 
 	Outbox   *outbox.Outbox
 	Helper   helper.Helper
@@ -126,6 +128,7 @@ func (l *Link) assemble() error {
 		l.sa = subnet.NewClient(agent, c.Stats, c.Rand)
 		l.subnet.Subnet, l.ats = l.sa, subnet.NewPublisher(l.sa, c.Log)
 	}
+	l.subnet.Subnet = c.Private.wrap(l.subnet.Subnet)
 
 	var agent verbs.Agent
 	if l.ownsQP1 {
