@@ -21,6 +21,9 @@ const admitted mad.Reason = 0
 // handleRequest takes a new REQ. One that is to be accepted goes through the
 // backlog, which it leaves at once unless the budget is spent.
 func (m *Manager) handleRequest(in mad.CM, req mad.REQ, source route, now time.Time) {
+	if m.dismissal.on {
+		return
+	}
 	reason := m.check(req, source)
 	if reason == admitted {
 		reason = m.enqueue(in, source)
@@ -124,12 +127,12 @@ func (m *Manager) accept(in mad.CM, req mad.REQ, back route, now time.Time) mad.
 
 // Opener says who sends on an accepted connection, and with which trailers. For a
 // message that outlived its connection it names nobody, and gives the policy's.
-func (m *Manager) Opener(qp verbs.Conn) (wire.ID, wire.Trailers) {
+func (m *Manager) Opener(qp verbs.Conn) (verbs.Source, wire.Trailers) {
 	c := m.byQP[qp]
 	if c == nil {
-		return wire.ID{}, m.policy.Trailers
+		return verbs.Source{}, m.policy.Trailers
 	}
-	return wire.ID{GID: c.route.path.DGID, QPN: c.route.qpn}, c.trailers
+	return verbs.Source{GID: c.route.path.DGID, QPN: c.route.qpn}, c.trailers
 }
 
 // makeRoom evicts what it may to admit one more connection from an interface.

@@ -33,6 +33,7 @@ type Conn struct {
 	released     bool // by Close
 
 	// An accepted connection's.
+	open                 bool // counted in dismissal.open
 	counted              bool
 	received             uint64
 	activeAt, checkedAt  time.Time

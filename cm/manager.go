@@ -70,6 +70,7 @@ type Manager struct {
 	unclosed    []verbs.Conn       // queue pairs of accepted connections that have ended
 	dropping    walk.Cursor[*Conn] // for DropAccepted
 	retiming    walk.Cursor[*Conn] // for SetPolicy
+	dismissal   dismissal
 	disconnects []disconnect
 	resendAt    time.Time // zero while the link is down
 }
@@ -101,7 +102,7 @@ func (m *Manager) SetPolicy(p Policy) {
 
 // Deadline is when Tick is due: in the past if work is left over, zero if never.
 func (m *Manager) Deadline() time.Time {
-	if m.Busy() || m.retiming.Active() {
+	if m.Busy() || m.retiming.Active() || m.dismissal.closing.Active() {
 		return overdue
 	}
 	return when.Earliest(when.Earliest(m.timers.Next(), m.timeWait.deadline()), when.Earliest(m.resendAt, m.backlog.retryAt))
@@ -115,6 +116,7 @@ func (m *Manager) Tick(now time.Time) {
 	m.closeQueued()
 	m.timeWait.expire(now)
 	m.dropSome(now)
+	m.dismissSome(now)
 	m.resendSome(now)
 	m.acceptQueued(now)
 	for c := range m.retiming.Next(when.MaxPerTick) {
@@ -249,6 +251,7 @@ func (m *Manager) apply(c *Conn, out mad.Body, now time.Time) {
 		m.retire(c, now)
 	}
 	if c.machine.accepted {
+		m.dismissal.follow(c, now)
 		m.settleAccepted(c)
 	} else {
 		m.settleDialled(c, now)

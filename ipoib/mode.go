@@ -21,7 +21,7 @@ const (
 
 // SetMode changes how the interface sends, and discards no packet in doing so.
 // It returns when every peer in use has been moved, or after two seconds with
-// those that have not answered. If a later call asks for the other mode
+// those that have not answered. If a later call asks for another mode
 // meanwhile, this one returns at once and reports that mode.
 func (i *Interface) SetMode(ctx context.Context, mode Mode) (Switch, error) {
 	var (
@@ -58,8 +58,8 @@ func (i *Interface) SetMode(ctx context.Context, mode Mode) (Switch, error) {
 // switchPhase is a step of a switch. The MTU is high only while the peers are on
 // RC, so it drops first and rises last:
 //
-//	to datagram:   loweringMTU -> emptyingDevice -> movingPeers
-//	to connected:  movingPeers -> raisingMTU
+//	to datagram or auto:  loweringMTU -> emptyingDevice -> movingPeers
+//	to connected:         movingPeers -> raisingMTU
 type switchPhase uint8
 
 const (
@@ -87,7 +87,7 @@ func (s *modeSwitch) start(now time.Time) {
 	s.number++
 	e.stats.Add(stats.ModeSwitches, 1)
 	e.log.Debug("switching mode", "to", e.settings.Mode)
-	if e.settings.Mode == Datagram && s.raised {
+	if e.settings.Mode != Connected && s.raised {
 		s.raised = false
 		s.enter(loweringMTU, now.Add(switchTime), now)
 	} else {

@@ -97,6 +97,7 @@ type Link struct {
 
 	resumed       bool // the last flush made room, for which there may be more use
 	observingData bool
+	quiescing     bool
 	scratch       []byte
 	err           error
 }

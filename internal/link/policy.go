@@ -19,7 +19,7 @@ type Policy struct {
 	// Settings are the operator's. Their Mode and MTU are only wishes; the fields
 	// below say what holds now.
 	api.Settings
-	// Connected moves the peers to RC, or else to UD.
+	// Connected moves the peers to RC, or else to UD, where mode auto leaves some on RC.
 	Connected bool
 	// InterfaceMTU is the interface's at present.
 	InterfaceMTU int
@@ -58,8 +58,10 @@ func (l *Link) applyPolicy() {
 	l.connections.SetPolicy(cm.Policy{
 		Accept: p.AcceptConnections, MaxConnections: p.MaxConnections, IdleTimeout: p.IdleTimeout, Trailers: l.trailers(),
 	})
+	stays := !l.closing && !l.quiescing
 	l.peers.SetPolicy(peer.Policy{
-		Connected: p.Connected && !l.closing, MaxPeers: p.MaxNeighbours, QueueBytes: p.PeerQueueBytes, IdleTimeout: p.IdleTimeout,
+		Connected: stays && p.Connected, Auto: stays && !p.Connected && p.Mode == api.Auto, Offload: p.Offload,
+		MaxPeers: p.MaxNeighbours, QueueBytes: p.PeerQueueBytes, IdleTimeout: p.IdleTimeout,
 		DatagramMTU: l.self.MTU, InterfaceMTU: p.InterfaceMTU, KernelDial: l.port.kernelDial,
 	})
 	if l.ats != nil {

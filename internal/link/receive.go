@@ -66,18 +66,33 @@ func (l *Link) deliver(p *verbs.Packet, now time.Time) {
 }
 
 func (l *Link) deliverIP(kind wire.EtherType, payload []byte, from *verbs.Packet, now time.Time) bool {
-	trailers := wire.NoTrailers
+	source, trailers := from.Source, wire.NoTrailers
 	if from.Connected {
-		_, trailers = l.connections.Opener(from.Conn)
+		source, trailers = l.connections.Opener(from.Conn)
 	}
 	p, ok := trailers.Cut(payload)
+	counts := from.Connected || isUnicastData(p)
 	if !ok || !l.host.Deliver(kind, p.Data, p.Offload, from, now) {
 		return false
 	}
 	if p.SegmentSize > 0 {
 		l.cfg.Stats.Add(stats.RxSuperPackets, 1)
 	}
+	if counts {
+		l.peers.Received(source, len(p.Data), from.Connected, now)
+	}
 	return true
+}
+
+// isUnicastData leaves out groups and neighbour discovery, which use UD in any mode.
+// p has yet to be checked.
+func isUnicastData(p packet.Packet) bool {
+	const ipv4HeaderLen = 20
+	if n := len(p.Data); n < ipv4HeaderLen || n < packet.IPv6HeaderLen && !p.Is4() {
+		return false
+	}
+	dst := p.Dst()
+	return !dst.IsMulticast() && dst != wire.Broadcast && !wire.IsND(p.Data)
 }
 
 // deliverCM ignores requests while the link is down or closing. A refusal would

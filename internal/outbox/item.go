@@ -3,6 +3,7 @@ package outbox
 import (
 	"math/bits"
 	"sync"
+	"time"
 
 	"ipoibd/internal/packet"
 	"ipoibd/internal/wire"
@@ -11,7 +12,8 @@ import (
 // item is a packet that waits.
 type item struct {
 	outgoing
-	memory []byte // its own, in which Data lies unless it is Outbox.inBuffer
+	memory []byte    // its own, in which Data lies unless it is Outbox.inBuffer
+	since  time.Time // in a FairQueue
 	next   *item
 }
 

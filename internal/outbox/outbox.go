@@ -77,21 +77,8 @@ func (o *Outbox) Borrow(adapter verbs.Endpoint) []byte {
 	return o.buffer
 }
 
-// post hands the adapter a message that holds an IP packet of the given length.
-func (o *Outbox) post(lane *Lane, head, body []byte, length int) bool {
-	if !lane.Sender.Send(head, body) {
-		return false
-	}
-	lane.Sent++
-	lane.Bytes += uint64(length)
-	lane.Largest = max(lane.Largest, length)
-	o.stats.Add(lane.Count, 1)
-	o.stats.Add(stats.TxBytes, length)
-	if o.observe != nil {
-		o.observe(lane, head, body)
-	}
-	return true
-}
+// Empty reports whether no packet waits in any queue.
+func (o *Outbox) Empty() bool { return o.room == Budget }
 
 func linkHeader(p packet.Packet) []byte {
 	if p.Is4() {

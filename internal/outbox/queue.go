@@ -13,9 +13,13 @@ type Queue struct {
 	low   bool
 	full  stats.Drop
 	itemList
-	bytes   int
-	dropped uint64
+	bytes  int
+	totals Totals
 }
+
+// Totals count the IP packets that the adapter has accepted from a queue, and those
+// that the queue has refused or discarded.
+type Totals struct{ Packets, Bytes, Drops uint64 }
 
 // NewQueue returns a queue that holds up to *limit bytes, and counts what it
 // has to refuse as full.
@@ -34,9 +38,6 @@ func (q *Queue) Empty() bool { return q.first == nil }
 
 // Bytes returns the memory that the waiting packets take.
 func (q *Queue) Bytes() int { return q.bytes }
-
-// Dropped counts the packets that the queue has refused or discarded.
-func (q *Queue) Dropped() uint64 { return q.dropped }
 
 // Push keeps a copy of p, or counts it as dropped.
 func (q *Queue) Push(p packet.Packet) {
@@ -57,13 +58,19 @@ func (q *Queue) Each(use func(packet.Packet)) {
 // Discard empties the queue and counts each packet as dropped.
 func (q *Queue) Discard(reason stats.Drop) {
 	for !q.Empty() {
-		q.box.free(q.pop())
-		q.drop(reason)
+		q.discard(q.unlinkFirst(), reason)
 	}
 }
 
+// discard drops an item that is in no list.
+func (q *Queue) discard(it *item, reason stats.Drop) {
+	q.charge(-len(it.memory))
+	q.box.free(it)
+	q.drop(reason)
+}
+
 func (q *Queue) drop(reason stats.Drop) {
-	q.dropped++
+	q.totals.Drops++
 	q.box.stats.Drop(reason)
 }
 

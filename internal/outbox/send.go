@@ -33,7 +33,7 @@ func (q *Queue) sendOldest(lane *Lane) bool {
 	case body == nil:
 		q.pop()
 		q.divide(lane, it.Packet)
-	case q.box.postWhole(lane, it.Packet, body):
+	case q.postWhole(lane, it.Packet, body):
 		q.pop()
 	default:
 		return false
@@ -49,7 +49,7 @@ func (q *Queue) sendFirst(lane *Lane, p packet.Packet) {
 	switch body := out.message(lane); {
 	case body == nil:
 		q.divide(lane, p)
-	case !q.box.postWhole(lane, out.Packet, body):
+	case !q.postWhole(lane, out.Packet, body):
 		if it := q.admitRefused(out); it != nil {
 			q.link(nil, it)
 		}
@@ -81,12 +81,12 @@ func (o *outgoing) message(lane *Lane) []byte {
 	return o.Data
 }
 
-func (o *Outbox) postWhole(lane *Lane, p packet.Packet, body []byte) bool {
-	if !o.post(lane, linkHeader(p), body, len(p.Data)) {
+func (q *Queue) postWhole(lane *Lane, p packet.Packet, body []byte) bool {
+	if !q.post(lane, linkHeader(p), body, len(p.Data)) {
 		return false
 	}
 	if p.SegmentSize > 0 {
-		o.stats.Add(stats.TxSuperPackets, 1)
+		q.box.stats.Add(stats.TxSuperPackets, 1)
 	}
 	return true
 }
@@ -118,7 +118,7 @@ func (q *Queue) cut(lane *Lane, p packet.Packet) {
 		q.box.stats.Add(stats.Fragmented, 1)
 	}
 	head, body, more := cutter.Next()
-	for more && q.box.post(lane, head, body, len(head)+len(body)-wire.HeaderLen) {
+	for more && q.post(lane, head, body, len(head)+len(body)-wire.HeaderLen) {
 		head, body, more = cutter.Next()
 	}
 	for before := (*item)(nil); more; head, body, more = cutter.Next() {
@@ -127,4 +127,23 @@ func (q *Queue) cut(lane *Lane, p packet.Packet) {
 			before = it
 		}
 	}
+}
+
+// post hands the adapter a message that holds an IP packet of the given length.
+func (q *Queue) post(lane *Lane, head, body []byte, length int) bool {
+	if !lane.Sender.Send(head, body) {
+		return false
+	}
+	lane.Sent++
+	lane.Bytes += uint64(length)
+	lane.Largest = max(lane.Largest, length)
+	q.totals.Packets++
+	q.totals.Bytes += uint64(length)
+	o := q.box
+	o.stats.Add(lane.Count, 1)
+	o.stats.Add(stats.TxBytes, length)
+	if o.observe != nil {
+		o.observe(lane, head, body)
+	}
+	return true
 }

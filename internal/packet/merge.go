@@ -8,7 +8,6 @@ const (
 	MaxMerged = 512
 
 	maxUDPSegments = 64 // UDP_MAX_SEGMENTS of older kernels
-	flowBits       = 8
 
 	// From this length on, the checksum of an unmerged packet is verified here too,
 	// because the SIMD code is faster than the kernel's.
@@ -47,7 +46,7 @@ type Merger struct {
 	emitted  int
 	// latest finds a flow's newest run by hash. A stale or colliding entry
 	// leads to another flow's run, which the comparison of headers rejects.
-	latest [1 << flowBits]uint16
+	latest [1 << 8]uint16
 
 	header   [IPv6HeaderLen + 60]byte
 	payloads [MaxMerged][]byte
@@ -113,17 +112,6 @@ func (m *Merger) hold(ip []byte) (index int, full bool) {
 	m.packets[index].ip = ip
 	m.nPackets++
 	return index, m.nPackets == MaxMerged
-}
-
-func flowHash(ip []byte, l layout) uint64 {
-	const golden = 0x9e3779b97f4a7c15
-	var hosts uint64
-	if is4(ip) {
-		hosts = be.Uint64(ip[ipv4Src:])
-	} else {
-		hosts = be.Uint64(ip[ipv6Src+8:])*golden + be.Uint64(ip[ipv6Dst+8:])
-	}
-	return (hosts*golden + uint64(be.Uint32(ip[l.transport:]))) * golden >> (64 - flowBits)
 }
 
 // mergeable reports whether a whole TCP or UDP packet could be part of a run.

@@ -19,15 +19,25 @@ const (
 	keepTime = 5 * time.Minute
 	// maxPause is how long all other peers may have to wait for a congested one.
 	maxPause = 2 * time.Millisecond
+	// pauseRate, in bytes per second, is how fast a peer must be to pause the TUN as
+	// often as it likes. A slower one's backlog would delay all others there.
+	pauseRate = 200e6
 )
 
 // peer is one remote interface.
 type peer struct {
 	table   *Table
 	station wire.Station
-	queue   outbox.Queue
+	queue   outbox.FairQueue
+
+	meter    meter
+	pacer    pacer
+	pausedAt uint64 // the bytes sent by the last pause
+	bulk     bulk
+	tally    tally
 
 	route *ud.Route
+	lid   wire.LID // under which it is in Table.bySender
 	state state
 	conn  *cm.Conn    // from the request on; nil if there is none
 	rc    outbox.Lane // valid in onRC and drainingRC
@@ -37,10 +47,12 @@ type peer struct {
 	deadline  time.Time
 	completed int // packets that it had completed at the last check
 
-	err      error // why the last connection failed
-	failures int
-	retryAt  time.Time
-	opened   time.Time
+	err        error // why the last connection failed
+	failures   int
+	retryAt    time.Time
+	opened     time.Time
+	obstacle   error // to a connection in mode auto, as of the last advance
+	noTrailers bool  // the last handshake agreed on none
 
 	lastSend, lastUse time.Time
 	dormant           bool // idle in connected mode: the next packet opens a connection
@@ -52,7 +64,7 @@ type peer struct {
 
 func (t *Table) newPeer(station wire.Station, now time.Time) *peer {
 	p := &peer{table: t, station: station, lastUse: now}
-	p.queue = t.cfg.Outbox.NewQueue(&t.policy.QueueBytes, stats.DropPeerQueueFull)
+	p.queue = t.cfg.Outbox.NewFairQueue(&t.policy.QueueBytes, stats.DropPeerQueueFull)
 	p.route = t.cfg.Datagrams.NewRoute(station.ID, p.routeChanged)
 	t.all.PushBack(&p.listed, p)
 	t.peers[station.ID] = p
@@ -70,37 +82,70 @@ func (p *peer) remove(now time.Time) {
 	p.listed.Remove()
 	p.dialing.Remove()
 	p.busy.Remove()
+	p.index(0)
 	delete(t.peers, p.station.ID)
+	t.lastSender = nil
 }
 
 func (p *peer) send(pkt packet.Packet, now time.Time) {
 	p.lastSend = now
 	if !p.route.Prepare(now) {
-		p.table.cfg.Stats.Drop(stats.DropNoPath)
+		p.drop(stats.DropNoPath)
 		return
 	}
-	if p.dormant {
+	if p.noteBulk(pkt, now) || p.dormant {
 		p.advance(now)
 	}
 	if mtu := p.mtu(); pkt.Size() > mtu && p.mustRefuse(pkt) {
-		p.table.cfg.Stats.Drop(stats.DropTooBig)
+		p.drop(stats.DropTooBig)
 		p.table.cfg.TooBig(pkt, mtu)
 		return
 	}
 	lane := p.lane()
 	if lane == nil {
-		p.queue.Push(pkt)
+		p.meter.arrived += len(pkt.Data)
+		p.queue.Push(pkt, now)
 		return
 	}
 	wasClear := p.queue.Empty()
-	p.queue.Send(lane, pkt)
+	p.queue.Send(lane, pkt, now)
 	p.watchAdapter(now)
-	// TCP's backlog is bounded by its window, so it can wait in the TUN, which
-	// spares us copying it. A flood would overflow the TUN at every peer's cost.
-	// A peer that cannot clear its queue in one pause gets no second.
 	if wasClear && !p.queue.Empty() && pkt.IsTCP() {
-		p.table.pausedFor, p.table.pausedUntil = p, now.Add(maxPause)
+		p.pause(now)
 	}
+}
+
+// pause lets TCP's backlog, which its window bounds, wait in the TUN. That spares us
+// copying it. A flood would overflow the TUN at every peer's cost. A peer earns its
+// pauses by what it takes, and gets none while packets wait in its queue.
+func (p *peer) pause(now time.Time) {
+	sent := p.queue.Totals().Bytes
+	earned := min(timeFor(min(sent-p.pausedAt, pauseRate), pauseRate), maxPause)
+	p.pausedAt, p.table.pausedFor, p.table.pausedUntil = sent, p, now.Add(earned)
+}
+
+// drain sends what waits, as far as the lane and the pacer allow.
+func (p *peer) drain(lane *outbox.Lane, now time.Time) (progress bool) {
+	if p.state == onRC {
+		p.meter.observe(lane.Bytes, now)
+	}
+	if p.pacer.active() {
+		p.queue.Excuse(now)
+	}
+	for !p.queue.Empty() && p.pacer.allows(now) {
+		before := lane.Bytes
+		if !p.queue.SendNext(lane, now) {
+			break
+		}
+		p.pacer.spend(lane.Bytes-before, now)
+		progress = true
+	}
+	if p.queue.Empty() {
+		p.pacer = pacer{}
+	} else if p.pacer.active() && progress {
+		p.schedule(now)
+	}
+	return progress
 }
 
 // mustRefuse reports whether a packet that exceeds its path draws an ICMP error
@@ -157,9 +202,14 @@ func (t *Table) datagramMTU(station wire.Station) int {
 }
 
 func (p *peer) routeChanged(now time.Time) {
+	if err := p.route.Err(); err != nil {
+		p.tally.failed(noPath{err}, 0, now)
+	}
 	if p.route.Lane() == nil {
 		p.queue.Discard(stats.DropNoPath)
 	}
+	p.queue.Excuse(now)
+	p.index(p.route.Path().DLID)
 	p.advance(now)
 }
 
@@ -189,7 +239,7 @@ func (p *peer) watchAdapter(now time.Time) {
 // completions.
 func (p *peer) Resume(now time.Time) (progress, waits bool) {
 	if lane := p.lane(); lane != nil {
-		return p.queue.Drain(lane), p.waitsForAdapter()
+		return p.drain(lane, now), p.waitsForAdapter()
 	}
 	before := p.state
 	p.advance(now)
@@ -207,7 +257,7 @@ func (p *peer) expire(now time.Time) {
 // schedule sets the timer to the first moment at which advance would act.
 func (p *peer) schedule(now time.Time) {
 	at := when.Earliest(p.deadline, p.fence.resendAt)
-	for _, next := range [...]time.Time{p.retryAt, p.lastSend.Add(p.table.policy.IdleTimeout), p.lastUse.Add(keepTime)} {
+	for _, next := range [...]time.Time{p.retryAt, p.pacer.next, p.bulk.until, p.lastSend.Add(p.table.policy.IdleTimeout), p.lastUse.Add(keepTime)} {
 		if next.After(now) {
 			at = when.Earliest(at, next)
 		}

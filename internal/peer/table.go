@@ -42,7 +42,12 @@ type Config struct {
 // Policy holds what may change at any time.
 type Policy struct {
 	// Connected moves every peer that is in use to RC, or else to UD.
-	Connected   bool
+	Connected bool
+	// Auto, in its place, moves those that take bulk traffic.
+	Auto bool
+	// Offload says that connections may carry super-packets whole.
+	Offload bool
+
 	MaxPeers    int
 	QueueBytes  int
 	IdleTimeout time.Duration
@@ -62,6 +67,8 @@ type Table struct {
 	policy Policy
 
 	peers            map[wire.ID]*peer
+	bySender         map[sender]*peer
+	lastSender       *peer
 	all              walk.List[*peer]
 	busy             outbox.Waiters // those that wait for the adapter
 	unsettled        int
@@ -78,15 +85,15 @@ type Table struct {
 
 // New returns an empty table. Call SetPolicy before use.
 func New(c Config) *Table {
-	return &Table{cfg: c, peers: map[wire.ID]*peer{}, markers: c.Rand.Uint64()}
+	return &Table{cfg: c, peers: map[wire.ID]*peer{}, bySender: map[sender]*peer{}, markers: c.Rand.Uint64()}
 }
 
 // SetPolicy replaces the policy. The peers follow it over the next ticks.
 func (t *Table) SetPolicy(p Policy) {
 	before := t.policy
 	t.policy = p
-	switched := p.Connected != before.Connected
-	if switched || p.IdleTimeout != before.IdleTimeout || (p.KernelDial == nil) != (before.KernelDial == nil) {
+	switched := p.Connected != before.Connected || p.Auto != before.Auto
+	if switched || p.Offload != before.Offload || p.IdleTimeout != before.IdleTimeout || (p.KernelDial == nil) != (before.KernelDial == nil) {
 		t.Reconsider()
 		t.switching = t.switching || switched
 	}
@@ -155,6 +162,7 @@ func (t *Table) Heard(station wire.Station, from verbs.Source, now time.Time) {
 		return
 	}
 	p.route.HeardFrom(from.LID, now)
+	p.tally.answered(now)
 	if station != p.station {
 		p.station = station
 		p.forgetFailures()

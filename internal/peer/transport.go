@@ -50,6 +50,7 @@ var (
 func (p *peer) advance(now time.Time) {
 	for p.step(now) {
 	}
+	p.obstacle = p.autoObstacle(now)
 	p.dormant = p.table.policy.Connected && p.conn == nil && !p.isActive(now)
 	pathAwaited := p.wantsRC(now) && p.route.Lane() == nil && p.route.Err() == nil
 	if p.state == onRC || p.conn == nil && !pathAwaited && !p.dialing.Listed() {
@@ -67,6 +68,9 @@ func (p *peer) step(now time.Time) bool {
 		}
 		return false
 	}
+	if p.conn.Ready() {
+		p.noTrailers = p.conn.Trailers() == wire.NoTrailers
+	}
 	keep := p.conn.Err() == nil && p.wantsRC(now) && p.route.Path() == p.via
 	switch p.state {
 	case onUD, fencingUD:
@@ -83,20 +87,27 @@ func (p *peer) step(now time.Time) bool {
 	case onRC:
 		switch {
 		case p.conn.Err() != nil:
-			p.enter(drainingRC, now.Add(lastAckTime))
+			p.startDrain(now)
+			p.deadline = now.Add(lastAckTime)
 		case !keep:
-			p.state = drainingRC
+			p.startDrain(now)
 			p.expectProgress(now)
 		case !when.Due(p.deadline, now):
 			return false
 		case p.hasProgressed() || !p.hasOutstanding():
 			p.deadline = time.Time{}
+			if !p.hasOutstanding() || now.Sub(p.opened) > provenTime {
+				p.tally.delivered(p.rc.Largest, p.via.MTU)
+			}
 		default:
 			p.fallBack(errStalled, now)
 		}
 	case drainingRC:
 		switch {
 		case p.rc.Sender.Pending() == 0:
+			if p.conn.Undelivered() == 0 {
+				p.pacer = newPacer(p.queue.Bytes(), p.meter.rate(p.rc.Bytes, now), now)
+			}
 			p.fallBack(p.conn.Err(), now)
 		case !when.Due(p.deadline, now):
 			return false
@@ -117,6 +128,13 @@ func (p *peer) enter(s state, deadline time.Time) {
 	p.state, p.deadline, p.fence = s, deadline, fence{}
 }
 
+// startDrain holds the packets. The adapter counts messages, so their mean size stands
+// in for that of those it has.
+func (p *peer) startDrain(now time.Time) {
+	p.state = drainingRC
+	p.meter.hold(p.rc.Bytes, uint64(p.rc.Sender.Pending())*p.rc.Bytes/uint64(max(p.rc.Sent, 1)), now)
+}
+
 // hasOutstanding reports whether any packet waits on the connection, or in it.
 func (p *peer) hasOutstanding() bool { return !p.queue.Empty() || p.rc.Sender.Pending() > 0 }
 
@@ -131,7 +149,8 @@ func (p *peer) isActive(now time.Time) bool {
 }
 
 func (p *peer) wantsRC(now time.Time) bool {
-	if !p.table.policy.Connected || !p.isActive(now) {
+	policy := &p.table.policy
+	if wanted := policy.Connected || policy.Auto && p.autoObstacle(now) == nil; !wanted || !p.isActive(now) {
 		return false
 	}
 	_, impossible := p.channel()
@@ -166,7 +185,7 @@ func (p *peer) dial(now time.Time) {
 	}
 	conn, err := p.table.cfg.Connections.Dial(p.station, path, via, now, p.advance)
 	if err != nil {
-		p.fail(err, now)
+		p.fail(err, 0, now)
 		return
 	}
 	p.conn = conn
@@ -178,7 +197,9 @@ func (p *peer) useConnection(now time.Time) {
 		Sender: p.conn.Sender(), MTU: p.conn.MTU(), Trailers: p.conn.Trailers(),
 		Count: stats.TxRCPackets, To: p.station.ID, LID: p.via.DLID,
 	}
-	p.err, p.opened = nil, now
+	p.err, p.opened, p.meter, p.pacer = nil, now, meter{}, pacer{}
+	p.queue.Excuse(now)
+	p.tally.answered(now)
 	p.table.cfg.Log.Debug("peer is on RC", "peer", p.station.ID, "mtu", p.rc.MTU)
 }
 
@@ -190,22 +211,27 @@ func (p *peer) fallBack(err error, now time.Time) {
 			p.failures = 0
 		}
 	}
+	largest := p.rc.Largest
 	p.hangUp(now)
 	if err != nil {
-		p.fail(err, now)
+		p.fail(err, largest, now)
 	}
 }
 
 func (p *peer) hangUp(now time.Time) {
 	if p.conn != nil {
+		p.tally.closed(p.conn)
 		p.conn.Close(now)
+		p.queue.Excuse(now)
 	}
 	p.conn, p.rc = nil, outbox.Lane{}
 	p.enter(onUD, time.Time{})
 }
 
-func (p *peer) fail(err error, now time.Time) {
+// fail follows the end of a connection that had carried packets up to largest bytes.
+func (p *peer) fail(err error, largest int, now time.Time) {
 	t := p.table
+	p.tally.failed(err, largest, now)
 	if errors.Is(err, cm.ErrDisconnected) || p.failures > 0 {
 		t.cfg.Log.Debug("connection ended; sending over UD", "peer", p.station.ID, "reason", err)
 	} else {
