@@ -18,15 +18,16 @@ import (
 const (
 	// lostCore is a delay between two looks that means another task had a time slice.
 	lostCore = time.Millisecond
-	// briefSleep is the longest sleep that is kept from Go's scheduler.
-	briefSleep = 5 * time.Millisecond
+	// rescheduleEvery is half of Go's time slice.
+	rescheduleEvery = 5 * time.Millisecond
 )
 
 // poller sleeps in ppoll(2). Go's own poller would add a hand-over between
 // threads to every wake-up.
 type poller struct {
-	event int
-	files []unix.PollFd
+	event       int
+	files       []unix.PollFd
+	rescheduled time.Time
 }
 
 // The first entries of poller.files. The endpoint's follow.
@@ -53,6 +54,7 @@ func (p *poller) sleep(e *engine, watchDevice bool, deadline time.Time) (ready r
 	for _, fd := range e.link.Files() {
 		p.files = append(p.files, readable(fd))
 	}
+	p.reschedule(e)
 	if p.busyPoll(e, deadline) || p.adaptivePoll(e, deadline) {
 		ready.adapter = verbs.Polling
 	} else {
@@ -100,7 +102,7 @@ func (p *poller) adaptivePoll(e *engine, deadline time.Time) bool {
 // spin looks until end, and also returns the longest time between two looks.
 func (p *poller) spin(e *engine, end, deadline time.Time) (over bool, longest time.Duration) {
 	for now := time.Now(); now.Before(end); {
-		if p.rawPoll(e, 0) {
+		if p.peek(e) {
 			return true, longest
 		}
 		_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0) // whom we wait for may share our core
@@ -113,39 +115,40 @@ func (p *poller) spin(e *engine, end, deadline time.Time) (over bool, longest ti
 	return false, longest
 }
 
-func (p *poller) block(e *engine, deadline time.Time) {
-	left := briefSleep
-	if !deadline.IsZero() {
-		left = max(time.Until(deadline), 0)
-	}
-	switch {
-	case left == 0:
-		p.rawPoll(e, 0)
-	case e.polling.streaming(e.now) && holdProcessor():
-		// Told of a sleep, Go's scheduler wakes two other threads to look for work.
-		p.rawPoll(e, min(left, briefSleep))
-		releaseProcessor()
-	default:
-		var timeout *unix.Timespec
-		if !deadline.IsZero() {
-			spec := unix.NsecToTimespec(int64(left))
-			timeout = &spec
-		}
-		e.stats.Add(stats.SystemCalls, 1)
-		_, _ = unix.Ppoll(p.files, timeout, nil) // an interruption makes an empty turn
-	}
-}
-
-// rawPoll waits without telling Go's scheduler, and reports whether a file is readable.
-func (p *poller) rawPoll(e *engine, limit time.Duration) bool {
+func (p *poller) peek(e *engine) bool {
 	e.stats.Add(stats.SystemCalls, 1)
-	timeout := unix.NsecToTimespec(int64(limit))
+	var none unix.Timespec
 	n, _, errno := unix.RawSyscall6(unix.SYS_PPOLL,
-		uintptr(unsafe.Pointer(&p.files[0])), uintptr(len(p.files)), uintptr(unsafe.Pointer(&timeout)), 0, 0, 0)
+		uintptr(unsafe.Pointer(&p.files[0])), uintptr(len(p.files)), uintptr(unsafe.Pointer(&none)), 0, 0, 0)
 	return errno == 0 && n > 0
 }
 
-// holders counts the process's loops that keep one of Go's processors while they wait.
+func (p *poller) block(e *engine, deadline time.Time) {
+	var timeout *unix.Timespec
+	if !deadline.IsZero() {
+		left := time.Until(deadline)
+		if left <= 0 {
+			p.peek(e)
+			return
+		}
+		spec := unix.NsecToTimespec(int64(left))
+		timeout = &spec
+	}
+	e.stats.Add(stats.SystemCalls, 1)
+	_, _ = unix.Ppoll(p.files, timeout, nil) // an interruption makes an empty turn
+}
+
+// reschedule passes through Go's scheduler now and then while a stream lasts. A
+// goroutine that has not for 10 ms loses its processor in the next system call, and
+// the runtime's monitor thread then wakes some sixty times before it calms down.
+func (p *poller) reschedule(e *engine) {
+	if e.polling.streamed(e.now) && e.now.Sub(p.rescheduled) >= rescheduleEvery {
+		p.rescheduled = e.now
+		runtime.Gosched()
+	}
+}
+
+// holders counts the process's loops that keep one of Go's processors to poll.
 var holders atomic.Int32
 
 // holdProcessor allows half of the processors to be held, since what a loop waits

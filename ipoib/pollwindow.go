@@ -12,7 +12,7 @@ const (
 	// bulkBytes in one direction, with nothing in the other, are a stream.
 	bulkBytes = 32 << 10
 	// streamGap without data ends a stream.
-	streamGap = time.Millisecond
+	streamGap = 10 * time.Millisecond
 
 	// Polling pauses when other work wants the core, and for four times as long if
 	// that happens again before it has caught worthwhileHits packets.
@@ -28,7 +28,8 @@ const (
 // that gather during a sleep.
 type pollWindow struct {
 	length time.Duration
-	last   time.Time // when data last passed
+	last   time.Time     // when data last passed
+	gap    time.Duration // before that
 
 	sending bool // the direction that it took
 	run     int  // bytes since that changed
@@ -42,9 +43,9 @@ type pollWindow struct {
 // open reports whether the loop should still be looking.
 func (w *pollWindow) open(now time.Time) bool { return now.Before(w.end()) }
 
-// streaming reports whether a stream is passing, so that any sleep will be short.
-func (w *pollWindow) streaming(now time.Time) bool {
-	return w.run == bulkBytes && now.Sub(w.last) < streamGap
+// streamed reports whether the turn at that time went on with a stream.
+func (w *pollWindow) streamed(turn time.Time) bool {
+	return w.last.Equal(turn) && w.run == bulkBytes && w.gap < streamGap
 }
 
 // end returns when to stop looking.
@@ -56,8 +57,7 @@ func (w *pollWindow) carried(received, sent int, now time.Time) {
 	if received == 0 && sent == 0 {
 		return
 	}
-	gap := now.Sub(w.last)
-	w.last = now
+	w.gap, w.last = now.Sub(w.last), now
 	turned := received > 0 && w.sending || sent > 0 && !w.sending || received > 0 && sent > 0
 	if turned {
 		w.run = 0
@@ -67,11 +67,11 @@ func (w *pollWindow) carried(received, sent int, now time.Time) {
 	switch {
 	case w.run == bulkBytes || now.Before(w.resumeAt):
 		w.length, w.replies = 0, 0
-	case gap > maxPollWindow:
+	case w.gap > maxPollWindow:
 		if w.length, w.replies = w.length/2, 0; w.length < minPollWindow {
 			w.length = 0
 		}
-	case gap < w.length:
+	case w.gap < w.length:
 		w.hits = min(w.hits+1, worthwhileHits)
 	case turned && w.replies < pollAfterReplies:
 		w.replies++
