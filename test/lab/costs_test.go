@@ -3,10 +3,14 @@
 package lab
 
 import (
+	"bytes"
 	"os"
 	"testing"
 	"time"
 
+	"golang.org/x/sys/unix"
+
+	"ipoibd/internal/api"
 	"ipoibd/internal/stats"
 	"ipoibd/internal/verbs"
 	"ipoibd/internal/wire"
@@ -24,9 +28,12 @@ func testCosts(t *testing.T, from, to string) {
 		size, segments int // of each message, and from one Buffer
 		buffers        int // in a turn
 		maxCopied      float64
+		inline         float64 // the share of the messages
 	}{
-		{"RC, whole packets", conn, wire.ConnectedMTU, 1, 8, wire.HeaderLen},
-		{"UD, segments", a.addressOf(b), 2000, 32, 1, 2000 / 8},
+		{"RC, whole packets", conn, wire.ConnectedMTU, 1, 8, wire.HeaderLen, 0},
+		{"RC, acknowledgements", conn, 72, 1, 8, 72 + wire.HeaderLen, 1},
+		{"UD, segments", a.addressOf(b), 2000, 32, 1, 2000 / 8, 0},
+		{"UD, pings", a.addressOf(b), 104, 1, 8, 104 + wire.HeaderLen, 1},
 	} {
 		burst, giveUp := c.segments*c.buffers, time.Now().Add(patience)
 		turn := func() {
@@ -59,6 +66,57 @@ func testCosts(t *testing.T, from, to string) {
 			c.name, allocations, each(stats.CopiedBytes), each(stats.Completions))
 		if allocations > 0 || each(stats.CopiedBytes) > c.maxCopied || each(stats.Completions) > 0.25 {
 			t.Errorf("%s cost too much", c.name)
+		}
+		if each(stats.InlineSends) != c.inline {
+			t.Errorf("%s: %.2f of the messages were sent inline", c.name, each(stats.InlineSends))
+		}
+	}
+	testPollingArmsNothing(t, a, b, conn)
+	testSendMemoryGrows(t, a, b, conn)
+}
+
+// testPollingArmsNothing checks that a receiver that polls takes no interrupts, and
+// that it is woken again once it has stopped.
+func testPollingArmsNothing(t *testing.T, a, b *node, conn verbs.Conn) {
+	channel := []unix.PollFd{{Fd: int32(b.Files()[0]), Events: unix.POLLIN}}
+	send := func() {
+		conn.Send(nil, []byte("ping"))
+		a.Flush(time.Now())
+	}
+	for round := range 5 {
+		send()
+		eventually(t, "a message", func() bool { return len(b.Poll(verbs.Polling|1, time.Now()).Packets) > 0 })
+		b.Poll(verbs.Polling, time.Now())
+		if round > 0 && b.Deadline().IsZero() { // the first may find the queue armed
+			t.Fatal("the receiver asked for an interrupt while it polled")
+		}
+	}
+	b.Poll(1, time.Now())
+	send()
+	eventually(t, "an interrupt", func() bool {
+		n, _ := unix.Poll(channel, 0)
+		return n > 0
+	})
+	b.Poll(1, time.Now())
+}
+
+// testSendMemoryGrows fills a connection, which reaches into the slots that are
+// pinned late, and checks every byte.
+func testSendMemoryGrows(t *testing.T, a, b *node, conn verbs.Conn) {
+	drive(t, "the queue to empty", func() bool { return conn.Pending() == 0 }, a, b)
+	b.packets = nil
+	message := func(n int) []byte { return bytes.Repeat([]byte{byte(n)}, 5000) }
+	sent := 0
+	for conn.Send(nil, message(sent)) {
+		sent++
+	}
+	if sent != api.DefaultSendQueue/2 {
+		t.Errorf("a connection took %d large messages", sent)
+	}
+	drive(t, "the messages", func() bool { return len(b.packets) == sent }, a, b)
+	for n, p := range b.packets {
+		if !bytes.Equal(p.Data, message(n)) {
+			t.Fatalf("message %d was damaged", n)
 		}
 	}
 }

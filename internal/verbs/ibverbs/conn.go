@@ -57,7 +57,7 @@ func (e *endpoint) newConn() (*conn, error) {
 	if !e.ud.bound {
 		return nil, errors.New("the endpoint is in no partition")
 	}
-	qp, err := e.device.NewQP(ibv.QPInitAttr{
+	qp, inline, err := e.device.NewInlineQP(ibv.QPInitAttr{
 		Type:       ibv.TypeRC,
 		SendCQ:     e.sendCQ.handle,
 		RecvCQ:     e.recvCQ.handle,
@@ -65,6 +65,7 @@ func (e *endpoint) newConn() (*conn, error) {
 		MaxSendWR:  uint32(e.sizes.connSends),
 		MaxRecvWR:  uint32(e.sizes.connReceives),
 		MaxSendSGE: 2,
+		MaxInline:  inlineLen,
 		MaxRecvSGE: uint32(min(e.sizes.connReceives, 1)),
 	})
 	if err == nil {
@@ -76,7 +77,7 @@ func (e *endpoint) newConn() (*conn, error) {
 		return nil, fmt.Errorf("%s cannot make another queue pair: %w", e.port, err)
 	}
 	c := &conn{e: e, number: wire.QPN(qp.Number())}
-	c.qp, c.conn = qp, c
+	c.qp, c.inline, c.conn = qp, inline, c
 	e.conns[uint32(c.number)] = c
 	return c, nil
 }
@@ -166,6 +167,7 @@ func (c *conn) Send(head, body []byte) bool {
 	if c.length == e.sizes.connSends {
 		return e.refuse()
 	}
+	e.growPool(e.device)
 	m, ok := e.pool.Put(&c.share, head, body)
 	if !ok {
 		return e.refuse()

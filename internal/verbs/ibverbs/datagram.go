@@ -36,13 +36,14 @@ func (e *endpoint) openDatagramQP() (err error) {
 	if e.ud.ring, err = e.newRing(e.sizes.datagramReceives, datagramRecvLen); err != nil {
 		return err
 	}
-	e.ud.qp, err = e.device.NewQP(ibv.QPInitAttr{
+	e.ud.qp, e.ud.inline, err = e.device.NewInlineQP(ibv.QPInitAttr{
 		Type:       ibv.TypeUD,
 		SendCQ:     e.sendCQ.handle,
 		RecvCQ:     e.recvCQ.handle,
 		MaxSendWR:  uint32(e.sizes.sends),
 		MaxRecvWR:  uint32(e.sizes.datagramReceives),
 		MaxSendSGE: 2,
+		MaxInline:  inlineLen,
 		MaxRecvSGE: 1,
 	})
 	if err != nil {

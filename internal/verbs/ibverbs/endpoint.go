@@ -121,7 +121,7 @@ func (e *endpoint) open(spread uint32) (err error) {
 	if err := e.openDatagramQP(); err != nil {
 		return err
 	}
-	return e.checkSRQMemory()
+	return e.checkLockedMemory()
 }
 
 func (e *endpoint) watch(fd int, read func()) {
@@ -170,7 +170,7 @@ func (e *endpoint) Poll(ready uint, now time.Time) *verbs.Batch {
 		e.destroyDrained()
 		e.recoverDatagramQP()
 		e.refill()
-		e.receive()
+		e.receive(ready&verbs.Polling == 0)
 	}
 	for _, event := range e.events {
 		if c, ok := event.Conn.(*conn); !ok || !c.closed {
@@ -216,10 +216,7 @@ func (e *endpoint) Close() error {
 		errs = append(errs, c.destroy())
 	}
 	_ = e.finishRegistering() // a failure leaves nothing to free
-	errs = append(errs, e.closeDatagramQP(), e.srq.Destroy(), e.shared.free(), e.sendMR.Destroy())
-	if e.pool != nil {
-		errs = append(errs, e.pool.Close())
-	}
+	errs = append(errs, e.closeDatagramQP(), e.srq.Destroy(), e.shared.free(), e.closePool())
 	errs = append(errs, e.sendCQ.destroy(), e.recvCQ.destroy(), e.channel.Destroy())
 	return errors.Join(errs...)
 }

@@ -137,9 +137,10 @@ func (e *endpoint) refill() {
 
 // receive takes one batch. It arms the queue only on finding it empty, so a
 // busy link costs no interrupts, and a reply need not wait for the arming.
-func (e *endpoint) receive() {
+// A caller that polls needs no interrupt at all.
+func (e *endpoint) receive(maySleep bool) {
 	found := e.poll(&e.recvCQ)
-	if len(found) == 0 && !e.recvCQ.armed {
+	if len(found) == 0 && maySleep && !e.recvCQ.armed {
 		e.arm(&e.recvCQ)
 		found = e.poll(&e.recvCQ)
 	}

@@ -24,9 +24,7 @@ const (
 
 // sending is the endpoint's state for all of its send queues.
 type sending struct {
-	pool     *slab.Pool
-	sendMR   ibv.MR
-	sendKey  uint32
+	sendMemory
 	sendList *ibv.SendList
 	requests []request // by slab.ID
 	serial   uint32
@@ -51,6 +49,7 @@ type request struct {
 // which they complete.
 type sendQueue struct {
 	qp          ibv.QP
+	inline      int   // the longest message that it takes inline
 	conn        *conn // nil for the UD queue pair
 	first, last *request
 	unposted    *request // the first of those that wait for Flush
@@ -59,14 +58,10 @@ type sendQueue struct {
 	broken      bool // the queue pair takes no more
 }
 
-func (e *endpoint) openSending() (err error) {
-	if e.pool, err = slab.New(e.sizes.slots); err != nil {
+func (e *endpoint) openSending() error {
+	if err := e.openPool(e.device, e.sizes.slots); err != nil {
 		return err
 	}
-	if e.sendMR, err = e.device.Register(e.pool.Region()); err != nil {
-		return err
-	}
-	e.sendKey = e.sendMR.Key()
 	e.sendList = ibv.NewSendList(batchLen)
 	e.requests = make([]request, e.pool.Messages())
 	return nil
@@ -127,14 +122,18 @@ func (e *endpoint) post(q *sendQueue) {
 		e.serial = max(e.serial+1, 1)
 		r.wrID = uint64(e.serial)<<32 | uint64(r.ID)
 		q.unposted = r.next
-		wr := e.sendList.Add(r.Head, r.Body, e.sendKey)
+		wr := e.addTo(e.sendList, &r.Message)
 		wr.ID = r.wrID
 		if r.to != nil {
 			wr.AH, wr.RemoteQPN, wr.RemoteQKey = r.to.handle, uint32(r.to.qpn), e.ud.qkey
 		}
+		if r.Len() <= q.inline {
+			wr.Flags = ibv.Inline
+			e.stats.Add(stats.InlineSends, 1)
+		}
 		sends, bytes = sends+1, bytes+r.Len()
 		if r.next == nil || e.sendList.Full() || sends >= signalSends || bytes >= signalBytes {
-			wr.Flags, sends, bytes = ibv.Signalled, 0, 0
+			wr.Flags, sends, bytes = wr.Flags|ibv.Signalled, 0, 0
 		}
 	}
 	e.reapBy = e.now.Add(reapDelay)

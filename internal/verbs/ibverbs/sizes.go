@@ -10,8 +10,8 @@ import (
 	"ipoibd/internal/verbs/slab"
 )
 
-// All queue memory is pinned. The defaults come to 19 MiB, and to 35 MiB once a
-// connection has been accepted.
+// All queue memory is pinned. The defaults come to 13 MiB, and to 35 MiB once
+// connections are in use in both directions.
 const (
 	// How many datagrams each queue holds for a full-size message. The defaults
 	// can thus receive twice what one sender may have on its way.
@@ -20,6 +20,9 @@ const (
 	minDatagramReceives = 64
 	reserveSlots        = 8
 	controlSlots        = 64
+	// A super-packet makes 32 datagrams at the usual MTU, so a quarter of the large
+	// slots serve a full queue of them.
+	firstShare = 32 / datagramsPerMessage
 	// connSends is one short of a power of two, to which providers round up
 	// after adding a spare entry.
 	connSends = 127
@@ -29,6 +32,10 @@ const (
 	// as reported.
 	entriesPerSend = 4
 	trustedSends   = 2048
+	// A message of up to inlineLen travels in its request, which spares the adapter
+	// a read across the bus. That is room for a TCP acknowledgement or a ping over
+	// IPv6, and still within entriesPerSend.
+	inlineLen = 128
 
 	// Without an SRQ, each accepted connection has a ring.
 	maxConnRings = 128
@@ -70,6 +77,7 @@ func fit(c verbs.Config, limits ibv.DeviceAttr) (sizes, error) {
 	room := min(maxSends, maxCQE/2) - reserveSlots - controlSlots
 	large := min(cmp.Or(c.SendQueue, api.DefaultSendQueue), room/datagramsPerMessage)
 	s.slots = slab.Config{Large: large, Small: large * datagramsPerMessage, Reserve: reserveSlots, Control: controlSlots}
+	s.slots.Later = large - max(large/firstShare, 1)
 	s.sends = s.slots.Small + reserveSlots + controlSlots
 	s.connSends = min(max(connSends, large/2), maxSends)
 	s.sendCQ = 2 * s.sends

@@ -10,13 +10,10 @@ type registration struct {
 	err  error
 }
 
-// checkSRQMemory pins the SRQ's buffers and frees them again, so that too low a
-// limit on locked memory is reported at the start and not by refused connections.
-func (e *endpoint) checkSRQMemory() error {
-	if e.srq == 0 {
-		return nil
-	}
-	r, err := e.newRing(e.sizes.sharedReceives, connRecvLen)
+// checkLockedMemory pins as much as connections will and frees it again, so that too
+// low a limit on locked memory is reported at the start and not by refused connections.
+func (e *endpoint) checkLockedMemory() error {
+	r, err := e.newRing(e.sizes.sharedReceives+e.sizes.slots.Later+1, connRecvLen)
 	if err != nil {
 		return err
 	}

@@ -33,6 +33,8 @@ type Config struct {
 	Reserve int
 	// Control is a number of further small slots, for PutControl alone.
 	Control int
+	// Later is how many of the Large slots stay unused until Grow.
+	Later int
 }
 
 // ID names a message while it is in the pool. IDs are below Pool.Messages, so
@@ -60,6 +62,8 @@ func (s *Share) Messages() int { return s.small }
 // Pool is the send memory of one endpoint. It is not safe for concurrent use.
 type Pool struct {
 	region       []byte
+	laterAt      int // where the slots that wait for Grow begin in it
+	withheld     int // their number, until then
 	small, large class
 	reserve      int
 	control      int // free control slots
@@ -68,7 +72,7 @@ type Pool struct {
 
 // New maps a pool. Its pages become resident only when they are first used.
 func New(c Config) (*Pool, error) {
-	if c.Large < 1 || c.Small < 1 || c.Reserve < 0 || c.Control < 0 {
+	if c.Large <= c.Later || c.Later < 0 || c.Small < 1 || c.Reserve < 0 || c.Control < 0 {
 		return nil, fmt.Errorf("send memory needs slots of both sizes, not %+v", c)
 	}
 	// The one extra large slot is what lets Buffer always succeed.
@@ -79,11 +83,13 @@ func New(c Config) (*Pool, error) {
 		return nil, err
 	}
 	p := &Pool{
-		region:  region,
-		large:   class{memory: region[:largeBytes], size: LargeLen, room: c.Large + c.Reserve},
-		small:   class{memory: region[largeBytes:], size: SmallLen, room: c.Small + c.Reserve},
-		reserve: c.Reserve,
-		control: c.Control,
+		region:   region,
+		laterAt:  len(region) - c.Later*LargeLen,
+		withheld: c.Later,
+		large:    class{memory: region[smallBytes:], size: LargeLen, room: c.Large - c.Later + c.Reserve},
+		small:    class{memory: region[:smallBytes], size: SmallLen, room: c.Small + c.Reserve},
+		reserve:  c.Reserve,
+		control:  c.Control,
 	}
 	p.lent = p.large.take()
 	return p, nil
@@ -112,8 +118,19 @@ func (p *Pool) Close() error {
 	return unix.Munmap(region)
 }
 
-// Region returns all of the pool's memory, for an adapter to register.
-func (p *Pool) Region() []byte { return p.region }
+// Regions returns the pool's memory, for an adapter to register: what is used from
+// the start, and what is after Grow. Each begins on a page, so they may share one.
+func (p *Pool) Regions() (first, later []byte) {
+	return p.region[:p.laterAt], p.region[p.laterAt&^(unix.Getpagesize()-1):]
+}
+
+// Grow puts the Later slots to use.
+func (p *Pool) Grow() { p.large.room, p.withheld = p.large.room+p.withheld, 0 }
+
+// IsLater reports whether a message's body lies in one of the Later slots.
+func (p *Pool) IsLater(body []byte) bool {
+	return len(body) > 0 && address(body) >= address(p.region)+uintptr(p.laterAt)
+}
 
 // Messages returns the most messages that the pool can hold.
 func (p *Pool) Messages() int { return len(p.small.memory) / SmallLen }

@@ -121,3 +121,28 @@ func TestMessagesKeepTheirContent(t *testing.T) {
 		t.Errorf("accounts leaked: %v, room for %d and %d", shares, p.large.room, p.small.room)
 	}
 }
+
+func TestLaterSlotsWaitForGrow(t *testing.T) {
+	p := newPool(t, Config{Large: 16, Later: 12, Small: 64, Reserve: 1})
+	first, later := p.Regions()
+	within := func(region, b []byte) bool { return address(b)-address(region) <= uintptr(len(region)-len(b)) }
+	fill := func(grown bool) (taken int) {
+		for {
+			m, ok := p.Put(new(Share), nil, p.Buffer())
+			if !ok {
+				return taken
+			}
+			if p.IsLater(m.Body) && (!grown || !within(later, m.Body)) || !p.IsLater(m.Body) && !within(first, m.Body) {
+				t.Fatalf("message %d lies outside its region", m.ID)
+			}
+			taken++
+		}
+	}
+	if taken := fill(false); taken != 5 || !within(first, p.Buffer()) {
+		t.Errorf("before Grow, the pool took %d messages, or lends what is not pinned", taken)
+	}
+	p.Grow()
+	if taken := fill(true); taken != 12 {
+		t.Errorf("after Grow, the pool took %d more messages", taken)
+	}
+}

@@ -181,7 +181,7 @@ type QPInitAttr struct { // struct ibv_qp_init_attr
 	MaxRecvWR  uint32 // cap.max_recv_wr
 	MaxSendSGE uint32 // cap.max_send_sge
 	MaxRecvSGE uint32 // cap.max_recv_sge
-	_          uint32
+	MaxInline  uint32 // cap.max_inline_data
 	Type       uint32 // qp_type
 	_          int32
 }
@@ -275,6 +275,8 @@ type recvWR struct { // struct ibv_recv_wr
 const (
 	// Signalled, in SendWR.Flags, asks for a completion even on success.
 	Signalled = 2 // IBV_SEND_SIGNALED
+	// Inline, in SendWR.Flags, has the provider copy the message into the request.
+	Inline = 8 // IBV_SEND_INLINE
 
 	opcodeSend       = 2 // IBV_WR_SEND
 	accessLocalWrite = 1 // IBV_ACCESS_LOCAL_WRITE

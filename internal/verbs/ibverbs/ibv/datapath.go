@@ -93,6 +93,13 @@ func (l *SendList) Add(head, body []byte, key uint32) *SendWR {
 	return &l.requests[i]
 }
 
+// SetBodyKey says that the body just added, which must not be empty, lies in
+// another region than its head.
+func (l *SendList) SetBodyKey(key uint32) {
+	i := l.length - 1
+	l.parts[2*i+int(l.requests[i].numParts)-1].Key = key
+}
+
 // PostSends posts a list, which must not be empty, and empties it. After an
 // error, some of the sends may have been posted.
 func (d *Device) PostSends(qp QP, l *SendList) error {

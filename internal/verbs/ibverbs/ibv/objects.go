@@ -175,6 +175,20 @@ func (d *Device) NewQP(attr QPInitAttr) (QP, error) {
 	return QP(qp), err
 }
 
+// NewInlineQP is NewQP for a queue pair that should take attr.MaxInline bytes
+// inline, and also returns how many it does. No query tells a device's limit, and
+// asking for more is an error, so a refusal is followed by a request for none.
+func (d *Device) NewInlineQP(attr QPInitAttr) (qp QP, inline int, err error) {
+	granted := attr // the provider writes what it has made
+	handle, err := lib.createQP.create(d.pd, uintptr(unsafe.Pointer(&granted)))
+	if err == nil {
+		return QP(handle), int(min(attr.MaxInline, granted.MaxInline)), nil
+	}
+	attr.MaxInline = 0
+	qp, err = d.NewQP(attr)
+	return qp, 0, err
+}
+
 // Number returns the queue pair's number.
 func (qp QP) Number() uint32 { return at[queuePair](uintptr(qp)).number }
 
