@@ -36,6 +36,7 @@ const (
 	SystemCalls
 	LibraryCalls
 	Completions
+	InlineSends
 
 	numCounts
 )
@@ -74,4 +75,5 @@ var CountLabels = [numCounts]Label{
 	SystemCalls:       {"system_calls", "System calls that the data path made itself."},
 	LibraryCalls:      {"library_calls", "Calls that the data path made into libibverbs."},
 	Completions:       {"completions", "Work completions (CQEs) polled from an HCA."},
+	InlineSends:       {"inline_sends", "Small messages that were handed to an HCA inside their work request."},
 }
