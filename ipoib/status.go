@@ -43,7 +43,7 @@ func (e *engine) summary() Status {
 	// The host counts this one, as only it sees the packets.
 	e.stats.Drops[stats.DropTUNQueueFull] = state.QueueDrops
 	return Status{
-		Name: e.name, Up: e.link.Up(), Waiting: e.waiting(), Mode: e.settings.Mode,
+		Name: e.name, Up: e.link.Up(), Waiting: e.waiting(), Warnings: e.link.Warnings(e.now), Mode: e.settings.Mode,
 		MTU: state.MTU, DatagramMTU: e.link.DatagramMTU(), MaxMTU: e.maxMTU(),
 		LinkAddress: address.String(), QPN: uint32(address.QPN), PKey: uint16(e.link.PKey()),
 		Port: portStatus(e.link.Port()), AcceptsFrom: e.link.AcceptsFrom(),

@@ -87,7 +87,9 @@ func (e *engine) transmit(now time.Time) (data int) {
 		}
 		bytes, data = bytes+len(p.Data), data+packet.DataLen(p.Data)
 		e.lastPacket = now
-		e.side.Transmit(p, now)
+		if !e.link.Looped(p, now) {
+			e.side.Transmit(p, now)
+		}
 	}
 	return data
 }

@@ -94,6 +94,7 @@ type Link struct {
 	port  portWatch
 	self  wire.Station
 	hello helloTimer
+	loop  routingLoop
 
 	resumed       bool // the last flush made room, for which there may be more use
 	observingData bool
