@@ -60,7 +60,9 @@ func (e *engine) readsDevice(now time.Time) bool {
 func (e *engine) followHost(readable bool, now time.Time) {
 	events := e.stack.Poll(readable, now)
 	for n := range events {
-		switch event := &events[n]; event.Kind {
+		event := &events[n]
+		e.configured.Handle(event)
+		switch event.Kind {
 		case host.StateChanged:
 			e.control.Refresh()
 			e.side.Handle(event, now)
@@ -107,4 +109,5 @@ func (e *engine) reconcile(now time.Time) {
 	}
 	e.link.SetEnabled(e.control.Running(), now)
 	e.control.Want(e.wantedMTU(), e.link.Carrier())
+	e.control.WantSpeed(e.link.RateMbps())
 }

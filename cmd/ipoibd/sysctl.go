@@ -304,7 +304,7 @@ func (s *sysctlRun) load() error {
 			return err
 		}
 		apply = func(client *control.Client) (control.Change, error) {
-			settings := entries.For(client.Name).Settings()
+			settings := entries.For(client.FirstName, client.Name).Settings()
 			if len(settings) == 0 {
 				return control.Change{Notices: []string{"the file sets nothing for " + client.Name}}, nil
 			}

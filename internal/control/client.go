@@ -23,6 +23,8 @@ const retryInterval = 10 * time.Millisecond
 // calls, and is safe for concurrent use.
 type Client struct {
 	Name string
+	// FirstName is the name that the interface was started with.
+	FirstName string
 	// PID is 0 if the daemon is outside the caller's PID namespace.
 	PID int
 	// Away says that the interface is in another network namespace.

@@ -27,21 +27,33 @@ func List(namespace string) ([]*Client, error) {
 		return nil, err
 	}
 	var clients []*Client
+	type daemon struct {
+		pid       int
+		firstName string
+	}
+	newNames := map[daemon]string{}
 	// Listeners with a full backlog share one deadline, so that any number of
 	// them delay a command by a second at most.
 	deadline := time.Now().Add(time.Second)
 	for _, s := range sockets {
-		c := &Client{Name: s.name, Away: s.place == Away, address: s.address, namespace: namespace}
+		c := &Client{Name: s.name, FirstName: s.name, Away: s.place == Away, address: s.address, namespace: namespace}
 		conn, pid, err := c.dial()
 		for errors.Is(err, syscall.EAGAIN) && time.Now().Before(deadline) {
 			time.Sleep(retryInterval)
 			conn, pid, err = c.dial()
 		}
-		if err == nil {
-			conn.Close()
-			c.PID = pid
+		if err != nil {
+			continue
+		}
+		conn.Close()
+		if c.PID = pid; s.place == renamed {
+			newNames[daemon{pid, s.address[strings.LastIndexByte(s.address, ':')+1:]}] = s.name
+		} else {
 			clients = append(clients, c)
 		}
+	}
+	for _, c := range clients {
+		c.Name = cmp.Or(newNames[daemon{c.PID, c.FirstName}], c.Name)
 	}
 	slices.SortFunc(clients, func(a, b *Client) int { return cmp.Or(strings.Compare(a.Name, b.Name), a.PID-b.PID) })
 	return clients, nil
@@ -70,12 +82,14 @@ func Choose(clients []*Client, name string) (*Client, error) {
 
 // Select returns at least one daemon whose name matches. Those whose interface
 // is in another namespace count only if none here does, and only if their names
-// tell them apart. What was asked for, if anything, is repeated in errors.
+// tell them apart. A renamed interface answers to its first name while no other
+// has that. What was asked for, if anything, is repeated in errors.
 func Select(clients []*Client, asked string, match func(name string) bool) ([]*Client, error) {
+	byFirstName := !slices.ContainsFunc(clients, func(c *Client) bool { return match(c.Name) })
 	var here, away []*Client
 	for _, c := range clients {
 		switch {
-		case !match(c.Name):
+		case !match(c.Name) && (!byFirstName || !match(c.FirstName)):
 		case c.Away:
 			away = append(away, c)
 		default:

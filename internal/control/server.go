@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -84,7 +85,12 @@ func (s *Server) Serve(l *os.File) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.listeners = append(s.listeners, l)
-	s.running.Go(func() { s.accept(l) })
+	s.running.Go(func() {
+		s.accept(l)
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.listeners = slices.DeleteFunc(s.listeners, func(other *os.File) bool { return other == l })
+	})
 }
 
 // Refused counts the connections turned away for want of room.

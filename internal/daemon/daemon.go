@@ -16,7 +16,6 @@ import (
 	"sync/atomic"
 
 	"ipoibd/internal/control"
-	"ipoibd/internal/netns"
 	"ipoibd/internal/takeover"
 	"ipoibd/internal/tunable"
 	"ipoibd/ipoib"
@@ -35,6 +34,8 @@ type ipoibInterface interface {
 	FlushNeighbours() error
 	Monitor(context.Context, ...string) (<-chan ipoib.Record, error)
 	Ping() error
+	Locate() (*os.File, string, error)
+	Relocated() <-chan struct{}
 	Done() <-chan struct{}
 	Err() error
 	Close() error
@@ -62,6 +63,7 @@ type Daemon struct {
 	logger  *slog.Logger
 	server  *control.Server
 	watcher *watcher
+	place   *place
 	census  censusCache
 
 	flags    []tunable.Setting
@@ -124,7 +126,7 @@ func start(o Options, open func(ipoib.Config) (ipoibInterface, error)) (*Daemon,
 		err = d.metrics.listenOn(values.MetricsListen)
 	}
 	if err == nil {
-		err = d.listen()
+		err = d.place.start()
 	}
 	if err != nil {
 		return nil, errors.Join(err, d.Close())
@@ -152,7 +154,7 @@ func newDaemon(o Options, values tunable.Values) *Daemon {
 func (d *Daemon) assemble() {
 	d.server = d.newServer()
 	d.metrics.source = d.takeReading
-	d.watcher = newWatcher(d)
+	d.watcher, d.place = newWatcher(d), newPlace(d)
 	go d.feedWatchdog()
 }
 
@@ -164,26 +166,6 @@ func alreadyServed(c ipoib.Config) error {
 		return nil
 	}
 	return fmt.Errorf("%s already exists, served by process %d: stop that with `ipoibd down %[1]s`, or choose another name", c.Name, other.PID)
-}
-
-// listen opens a control socket in the interface's namespace, and another in
-// the daemon's own if that differs.
-func (d *Daemon) listen() error {
-	serve := func(place control.Place) error {
-		l, err := control.Listen(d.config.Name, place)
-		if err == nil {
-			d.server.Serve(l)
-		}
-		return err
-	}
-	err := netns.Do(d.config.Netns, func() error {
-		d.watcher.namespace = netns.CurrentID()
-		return serve(control.Here)
-	})
-	if err != nil || d.config.Netns == "" || d.watcher.namespace.Is(netns.CurrentID()) {
-		return err
-	}
-	return serve(control.Away)
 }
 
 // WaitUp waits for the link to carry traffic. If ctx ends first, the error says
@@ -227,6 +209,7 @@ func (d *Daemon) StepDown() error {
 
 func (d *Daemon) stop(endInterface func() error) error {
 	d.stopOnce.Do(func() {
+		d.place.stop()
 		d.stopErr = errors.Join(endInterface(), d.origin.giveBack())
 		d.mu.Lock()
 		d.metrics.close()
@@ -268,7 +251,7 @@ func (d *Daemon) describe(status ipoib.Status, err error) (control.Status, error
 	defer d.mu.Unlock()
 	return control.Status{
 		Status:       status,
-		Netns:        d.config.Netns,
+		Netns:        *d.place.label.Load(),
 		PID:          os.Getpid(),
 		Version:      d.version,
 		Goroutines:   runtime.NumGoroutine(),
@@ -288,5 +271,5 @@ func (d *Daemon) MTUNotices() []string {
 		return nil
 	}
 	return []string{fmt.Sprintf("%s: the MTU is limited to %d in %s mode; %d is kept as its ceiling",
-		d.config.Name, status.MaxMTU, status.Mode, settings.MTU)}
+		d.name(), status.MaxMTU, status.Mode, settings.MTU)}
 }

@@ -23,6 +23,7 @@ import (
 // fakeInterface keeps settings, and refuses ats.publish as a RoCE link does.
 type fakeInterface struct {
 	ipoibInterface
+	name     string
 	mu       sync.Mutex
 	settings ipoib.Settings
 	awaited  int
@@ -71,8 +72,14 @@ func (l *fakeInterface) Summary() (ipoib.Status, error) {
 	}, err
 }
 
-func (l *fakeInterface) Done() <-chan struct{} { return l.done }
-func (l *fakeInterface) Err() error            { return nil }
+func (l *fakeInterface) Locate() (*os.File, string, error) {
+	namespace, err := os.Open("/proc/thread-self/ns/net")
+	return namespace, l.name, err
+}
+
+func (l *fakeInterface) Relocated() <-chan struct{} { return nil }
+func (l *fakeInterface) Done() <-chan struct{}      { return l.done }
+func (l *fakeInterface) Err() error                 { return nil }
 
 func (l *fakeInterface) Close() error {
 	close(l.done)
@@ -86,7 +93,7 @@ type fixture struct {
 }
 
 func startFake(o Options) (*Daemon, *fakeInterface, error) {
-	fake := &fakeInterface{done: make(chan struct{})}
+	fake := &fakeInterface{name: "ib0", done: make(chan struct{})}
 	o.Name, o.Log = "ib0", NewLog("ib0")
 	d, err := start(o, func(c ipoib.Config) (ipoibInterface, error) {
 		fake.settings = *c.Settings

@@ -63,7 +63,7 @@ func (d *Daemon) reload(ctx context.Context, _ control.None) (control.Change, er
 	change, err := d.applyFile(func(tunable.Entry) bool { return true })
 	if i := slices.IndexFunc(change.Applied, hasKey(tunable.Mode.Key)); i >= 0 {
 		switched, err := d.iface.SetMode(ctx, ipoib.Mode(change.Applied[i].Value))
-		change.Notices = append(change.Notices, SwitchNotices(d.config.Name, switched)...)
+		change.Notices = append(change.Notices, SwitchNotices(d.name(), switched)...)
 		return change, err
 	}
 	return change, err
@@ -104,7 +104,7 @@ func (d *Daemon) applyFileLocked(wanted func(tunable.Entry) bool) (control.Chang
 	}
 	var chosen tunable.Entries
 	var stillWaiting []string
-	for _, e := range entries.For(d.config.Name) {
+	for _, e := range entries.For(d.config.Name, d.name()) {
 		if wanted(e) {
 			chosen = append(chosen, e)
 		} else if slices.Contains(d.file.needsRestart, e.Key) {

@@ -47,7 +47,7 @@ func (d *Daemon) set(ctx context.Context, args control.SettingsArgs) (control.Ch
 	}
 	if len(later) > 0 {
 		return control.Change{}, fmt.Errorf("%s applies only at start: set it in %s or with `ipoibd up --set`, and restart %s",
-			later[0], d.file.path, d.config.Name)
+			later[0], d.file.path, d.name())
 	}
 	return d.command(ctx, live, nil)
 }
@@ -116,7 +116,7 @@ func (d *Daemon) command(ctx context.Context, live []tunable.Setting, later []st
 			return control.Change{}, err
 		}
 	}
-	return control.Change{Applied: live, Notices: append(d.notices(live, later), SwitchNotices(d.config.Name, switched)...)}, nil
+	return control.Change{Applied: live, Notices: append(d.notices(live, later), SwitchNotices(d.name(), switched)...)}, nil
 }
 
 // applyLocked puts checked, live settings into force: all of them, or none.
@@ -161,7 +161,7 @@ func (d *Daemon) notices(applied []tunable.Setting, later []string) []string {
 		notices = d.MTUNotices()
 	}
 	for _, key := range later {
-		notices = append(notices, fmt.Sprintf("%s: %s applies only at start, and needs a restart to change", d.config.Name, key))
+		notices = append(notices, fmt.Sprintf("%s: %s applies only at start, and needs a restart to change", d.name(), key))
 	}
 	return notices
 }

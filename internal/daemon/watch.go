@@ -4,32 +4,27 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 	"time"
 
 	"github.com/fsnotify/fsnotify"
 
-	"ipoibd/internal/netns"
 	"ipoibd/internal/tunable"
 )
 
 // settleTime is how long without events marks the end of a save.
 const settleTime = 150 * time.Millisecond
 
-// watcher follows the tunable file, and the names of the interface's network
-// namespace. They share an inotify instance, of which a user has only 128.
+// watcher follows the tunable file.
 type watcher struct {
-	daemon    *Daemon
-	namespace netns.ID
-	notify    *fsnotify.Watcher
-	done      chan struct{}
+	daemon *Daemon
+	notify *fsnotify.Watcher
+	done   chan struct{}
 
 	// steps are the files, folders and symbolic links on the way to a tunable
 	// file. A change to one of them, or to a drop-in in one of dropInFolders,
 	// causes a reload.
 	steps, dropInFolders map[string]bool
-	namespaceNames       []string
 }
 
 func newWatcher(d *Daemon) *watcher { return &watcher{daemon: d, done: make(chan struct{})} }
@@ -40,7 +35,6 @@ func (w *watcher) start() {
 		w.daemon.logger.Warn("saving the tunable file will not apply it: raise fs.inotify.max_user_instances, or use `ipoibd sysctl -p`", "error", err)
 		return
 	}
-	w.namespaceNames = w.namespace.Names()
 	w.rewatch()
 	w.daemon.fileSaved() // In case it was saved since the daemon read it.
 	go w.run()
@@ -63,9 +57,6 @@ func (w *watcher) run() {
 				return
 			}
 			name := filepath.Clean(event.Name)
-			if event.Has(fsnotify.Remove) && slices.Contains(w.namespaceNames, name) {
-				w.checkNamespace()
-			}
 			if w.steps[name] || w.dropInFolders[filepath.Dir(name)] && tunable.IsDropIn(filepath.Base(name)) {
 				settled = time.After(settleTime)
 			}
@@ -78,16 +69,6 @@ func (w *watcher) run() {
 			w.rewatch()
 			w.daemon.fileSaved()
 		}
-	}
-}
-
-// checkNamespace stops the daemon when `ip netns delete` has left the namespace
-// with no name and no user. A kernel interface would go with its namespace, but
-// the daemon would keep it alive, out of every command's reach.
-func (w *watcher) checkNamespace() {
-	if w.namespaceNames = w.namespace.Names(); len(w.namespaceNames) == 0 && !w.namespace.InUse() {
-		w.daemon.logger.Info("the network namespace was deleted, so the interface goes too")
-		_ = w.daemon.Down() // Close reports its error.
 	}
 }
 
@@ -109,9 +90,6 @@ func (w *watcher) rewatch() {
 	dropIns, _ := tunable.DropIns(file) // Reading the file reports this error.
 	for _, dropIn := range dropIns {
 		w.follow(dropIn)
-	}
-	for _, name := range w.namespaceNames {
-		w.add(filepath.Dir(name))
 	}
 }
 

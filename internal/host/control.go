@@ -20,6 +20,7 @@ type Control struct {
 
 	state   State // as last read, with the MTU as last set
 	carrier bool
+	speed   int // as last asked for, or -1
 	wanted  struct {
 		mtu     int
 		carrier bool
@@ -40,16 +41,19 @@ type ControlConfig struct {
 	Device Device
 	Helper helper.Helper
 	Log    *slog.Logger
-	// MTU is the one that the interface was prepared with.
-	MTU int
+	// Name and MTU are those that the interface was prepared with.
+	Name string
+	MTU  int
 	// OperatorMTU hears of an MTU that somebody else has set, as by `ip link`.
 	OperatorMTU func(mtu int, now time.Time)
+	// Relocated hears that the interface has been renamed or moved.
+	Relocated func(State)
 }
 
 // NewControl takes charge of an interface that is prepared and has no carrier.
 func NewControl(c ControlConfig) *Control {
-	control := &Control{cfg: c}
-	control.state.MTU, control.wanted.mtu = c.MTU, c.MTU
+	control := &Control{cfg: c, speed: -1}
+	control.state.Name, control.state.MTU, control.wanted.mtu = c.Name, c.MTU, c.MTU
 	control.Refresh()
 	return control
 }
@@ -63,6 +67,17 @@ func (c *Control) Running() bool { return c.state.Up && c.carrier }
 
 // Want says what the MTU and the carrier should be.
 func (c *Control) Want(mtu int, carrier bool) { c.wanted.mtu, c.wanted.carrier = mtu, carrier }
+
+// WantSpeed says what speed the interface should show, in Mbit/s or 0 for unknown.
+func (c *Control) WantSpeed(mbps int) {
+	if mbps == c.speed {
+		return
+	}
+	c.speed = mbps
+	if stack, ok := c.cfg.Stack.(SpeedSetter); ok {
+		c.Edit(func(Configurer) error { return stack.SetSpeed(mbps) })
+	}
+}
 
 // Edit has the helper make a change to the Stack. A failure is logged, and the
 // change is not tried again.
@@ -92,12 +107,21 @@ func (c *Control) Settling() bool {
 // Err is ErrGone once the interface is gone.
 func (c *Control) Err() error { return c.err }
 
-// Failed takes the outcome of a request to the host.
+// Failed takes an error that the Stack has reported.
 func (c *Control) Failed(err error) {
 	if errors.Is(err, ErrGone) {
 		c.err = err
 	} else if err != nil {
 		c.cfg.Log.Warn("netlink request failed", "error", err)
+	}
+}
+
+// requestFailed leaves it to a reading to say whether an interface is gone or has moved.
+func (c *Control) requestFailed(err error) {
+	if errors.Is(err, ErrGone) {
+		c.Refresh()
+	} else {
+		c.Failed(err)
 	}
 }
 
@@ -137,14 +161,23 @@ func (c *Control) Tick(now time.Time) {
 
 func (c *Control) read() {
 	var state State
+	var gone error
 	c.readsBegun++
-	c.request(func() (err error) {
-		state, err = c.cfg.Stack.State()
-		return err
+	c.request(func() error {
+		if state, gone = c.cfg.Stack.State(); errors.Is(gone, ErrGone) {
+			return nil
+		}
+		return gone
 	}, func(now time.Time) {
-		ours := c.state.MTU
-		if c.state, c.readsEnded = state, c.readsBegun; state.MTU != ours {
+		if c.err = gone; gone != nil {
+			return
+		}
+		old := c.state
+		if c.state, c.readsEnded = state, c.readsBegun; state.MTU != old.MTU {
 			c.cfg.OperatorMTU(state.MTU, now)
+		}
+		if state.Name != old.Name || state.Moves != old.Moves {
+			c.cfg.Relocated(state)
 		}
 	})
 }
@@ -166,7 +199,7 @@ func (c *Control) edit() {
 		return nil
 	}, func(time.Time) {
 		c.edits = c.edits[1:]
-		c.Failed(err)
+		c.requestFailed(err)
 	})
 }
 
@@ -179,7 +212,7 @@ func (c *Control) request(job func() error, succeeded func(now time.Time)) {
 			succeeded(now)
 			return
 		}
-		c.Failed(err)
+		c.requestFailed(err)
 		c.retryAt = now.Add(retryPause)
 	})
 }

@@ -9,7 +9,7 @@ import (
 )
 
 var (
-	// ErrGone means that the interface was deleted or moved to another namespace.
+	// ErrGone means that the interface was deleted, or moved to where it cannot be followed.
 	ErrGone = errors.New("the interface was deleted or moved to another network namespace")
 	// ErrNoIPv6 means that the host, or this interface, has IPv6 turned off.
 	ErrNoIPv6 = errors.New("IPv6 is off")
@@ -79,11 +79,15 @@ type Configurer interface {
 	RemoveAddress(netip.Prefix) error
 }
 
+// SpeedSetter is a Configurer whose interface shows a speed, in Mbit/s.
+type SpeedSetter interface{ SetSpeed(mbps int) error }
+
 // State is what `ip link` shows of an interface.
 type State struct {
 	Name       string
 	Up         bool // set up by the operator, with or without a carrier
 	MTU        int
+	Moves      int    // how often it has been moved to another network namespace
 	QueueDrops uint64 // packets that the host dropped on their way to us
 }
 
@@ -109,6 +113,8 @@ const (
 	GroupJoined
 	GroupLeft
 	HopFound
+	// IPv6Started says that the host may just have started IPv6 on the interface.
+	IPv6Started
 	// Failed is worth a line in the log. The Stack tries again by itself, unless
 	// the error is ErrGone.
 	Failed

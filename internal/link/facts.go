@@ -87,3 +87,9 @@ func (l *Link) LookupATS(ip netip.Addr, now time.Time, done func(verbs.Path, err
 		l.sa.Path(gid, now, func(path verbs.Path, err error, _ time.Time) { done(path, err) })
 	})
 }
+
+// RateMbps is the port's speed, or 0 if that is unknown.
+func (l *Link) RateMbps() int { return l.Port().RateMbps }
+
+// SetName tells the link what the operator now calls the interface.
+func (l *Link) SetName(name string) { l.cfg.Name = name }

@@ -4,6 +4,7 @@ package netns
 import (
 	"errors"
 	"fmt"
+	"os"
 	"runtime"
 	"strings"
 
@@ -32,6 +33,10 @@ func Do(name string, do func() error) error {
 	defer unix.Close(target)
 	return enter(name, netns.NsHandle(target), do)
 }
+
+// In runs do in the namespace that file is open on. It needs no privilege if the
+// calling thread is there already.
+func In(file *os.File, do func() error) error { return (&Handle{netns.NsHandle(file.Fd())}).Do(do) }
 
 // Handle holds a namespace open, for sockets that are made later and perhaps on
 // a thread that is in another. A nil Handle stands for wherever the caller is.

@@ -24,13 +24,14 @@ type Entry struct {
 type Entries []Entry
 
 // For returns the entry that decides each of an interface's tunables. Its own
-// name beats a glob, which beats Every; among equals the last wins.
-func (all Entries) For(name string) Entries {
+// name beats a glob, which beats Every; among equals the last wins. A renamed
+// interface has two names, which count alike.
+func (all Entries) For(names ...string) Entries {
 	exempt := map[string]bool{}
 	var mine Entries
 	for _, e := range all {
 		switch {
-		case !e.Scope.Covers(name):
+		case !slices.ContainsFunc(names, e.Scope.Covers):
 		case e.Exempts:
 			exempt[e.Key] = true
 		default:

@@ -90,6 +90,7 @@ type PortInfo struct {
 	State     PortState
 	Phys      PhysState
 	MTU       int // active, in bytes: 256 to 4096
+	RateMbps  int // 0 if unknown
 
 	NodeGUID, PortGUID wire.GUID
 	GID                wire.GID
@@ -98,7 +99,6 @@ type PortInfo struct {
 	// InfiniBand only.
 	LID, SMLID wire.LID
 	SMSL       uint8
-	RateMbps   int
 	// KernelIPoIB says that the kernel has an IPoIB interface on this port, in
 	// any namespace, and so shares our GID and our memberships at the subnet
 	// administrator.

@@ -6,6 +6,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/safchain/ethtool"
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
@@ -24,21 +25,30 @@ const (
 
 // configurer is the half of an Interface that blocks.
 type configurer struct {
-	kernel *netlink.Handle
-	index  int
-	device netlink.Link  // names the interface by index alone, so it survives a renaming
-	calls  atomic.Uint64 // counts the calls that have returned, for Synced
+	kernel  *netlink.Handle
+	ethtool *ethtool.Ethtool
+	index   int
+	device  netlink.Link  // names the interface by index alone, so it survives a renaming
+	calls   atomic.Uint64 // counts the calls that have returned, for Synced
 }
 
+// open finds the interface in the calling thread's namespace. If it fails, c stays
+// as it was.
 func (c *configurer) open(name string) (err error) {
-	if c.kernel, err = openHandle(); err != nil {
-		return err
+	var fresh configurer
+	var found netlink.Link
+	if fresh.kernel, err = openHandle(); err == nil {
+		found, err = fresh.kernel.LinkByName(name)
 	}
-	found, err := c.kernel.LinkByName(name)
+	if err == nil {
+		fresh.ethtool, err = ethtool.NewEthtool()
+	}
 	if err != nil {
+		fresh.close()
 		return err
 	}
-	c.index = found.Attrs().Index
+	c.close()
+	c.kernel, c.ethtool, c.index = fresh.kernel, fresh.ethtool, found.Attrs().Index
 	c.device = &netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: c.index}}
 	return nil
 }
@@ -46,6 +56,9 @@ func (c *configurer) open(name string) (err error) {
 func (c *configurer) close() {
 	if c.kernel != nil {
 		c.kernel.Close()
+	}
+	if c.ethtool != nil {
+		c.ethtool.Close()
 	}
 }
 

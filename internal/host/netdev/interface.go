@@ -16,7 +16,8 @@ import (
 // Interface is the kernel's view of one interface.
 type Interface struct {
 	configurer
-	watcher
+	*watcher
+	follower
 }
 
 var _ host.Stack = (*Interface)(nil)
@@ -25,7 +26,8 @@ var _ host.Stack = (*Interface)(nil)
 // keeps to that namespace on any thread. Until Close returns, wake is called from
 // other goroutines when Poll has work to do that Fd does not show.
 func Watch(name string, wake func()) (*Interface, error) {
-	i := new(Interface)
+	i := &Interface{watcher: new(watcher)}
+	i.wake, i.latest = wake, i.watcher
 	err := i.configurer.open(name)
 	if err == nil {
 		err = i.watcher.open(i.configurer.index, &i.calls, wake)
@@ -40,6 +42,10 @@ func Watch(name string, wake func()) (*Interface, error) {
 // Close stops watching the interface, and leaves it as it is.
 func (i *Interface) Close() error {
 	i.watcher.close()
+	if next := i.next.Swap(nil); next != nil {
+		next.close()
+	}
+	i.closing.Wait()
 	i.configurer.close()
 	return nil
 }

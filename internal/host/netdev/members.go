@@ -93,6 +93,21 @@ func (s *members) apply(limit int, report func(value host.Address, added bool)) 
 	}
 }
 
+// withdraw queues the removal of up to limit members in place of every other change,
+// and reports whether none is left.
+func (s *members) withdraw(limit int) bool {
+	if s.running {
+		return false
+	}
+	s.found, s.announced = nil, nil
+	for key, value := range s.reported {
+		if s.found = append(s.found, memberChange{member{key, value}, false}); len(s.found) == limit {
+			break
+		}
+	}
+	return len(s.reported) == 0
+}
+
 // pop takes a queue's first item, and lets go of the memory with the last.
 func pop[T any](queue *[]T) T {
 	first := (*queue)[0]

@@ -11,13 +11,16 @@ func (w *watcher) readNotifications() {
 	var lost bool
 	if w.behind, lost = w.monitor.Read(notificationsPerPoll, w.notified); lost {
 		w.link = linkState{up: true, fitsIPv6: true}
-		w.stateChanged, w.addresses.wanted, w.groups.wanted = true, true, true
+		w.stateChanged, w.ipv6Started, w.addresses.wanted, w.groups.wanted = true, true, true, true
 		w.distrust(ipv4)
 		w.distrust(ipv6)
 	}
 }
 
 func (w *watcher) notified(m rtnl.Message) {
+	if w.gone { // Its index may be another's by now.
+		return
+	}
 	switch m.Type {
 	case unix.RTM_NEWLINK, unix.RTM_DELLINK:
 		w.linkNotified(m)
@@ -53,6 +56,7 @@ func (w *watcher) linkNotified(m rtnl.Message) {
 	w.stateChanged, w.groups.wanted = true, true
 	state, ok := parseLink(m.Data)
 	if !ok {
+		w.ipv6Started = w.ipv6Started || m.Type == unix.RTM_NEWLINK && m.Data[0] == unix.AF_INET6
 		return
 	}
 	if m.Type == unix.RTM_DELLINK {

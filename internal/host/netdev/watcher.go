@@ -34,10 +34,13 @@ type watcher struct {
 	// announcesGroups says that the kernel has notifications of memberships.
 	announcesGroups bool
 
-	link      linkState
-	gone      bool
-	addresses addressTable
-	groups    groupTable
+	link linkState
+	// gone says that the interface has left this namespace, and left says so to the
+	// helper. If follows is set, that looks for it elsewhere.
+	gone, follows bool
+	left          atomic.Bool
+	addresses     addressTable
+	groups        groupTable
 
 	tables []table
 	lister *worker
@@ -49,8 +52,8 @@ type watcher struct {
 	configured   *atomic.Uint64
 	read, synced uint64
 
-	stateChanged bool
-	events       []host.Event
+	stateChanged, ipv6Started bool
+	events                    []host.Event
 }
 
 func (w *watcher) open(index int, configured *atomic.Uint64, wake func()) error {
@@ -143,6 +146,10 @@ func (w *watcher) Poll(readable bool, now time.Time) []host.Event {
 		w.stateChanged = false
 		w.emit(host.Event{Kind: host.StateChanged})
 	}
+	if w.ipv6Started {
+		w.ipv6Started = false
+		w.emit(host.Event{Kind: host.IPv6Started})
+	}
 	w.lister.finish(listings, now)
 	w.addresses.apply(membersPerPoll, w.reportAddress)
 	w.groups.apply(membersPerPoll, w.reportGroup)
@@ -174,10 +181,15 @@ func (w *watcher) reportGroup(a host.Address, joined bool) {
 }
 
 func (w *watcher) fail(err error) {
-	if !w.gone {
-		w.gone = errors.Is(err, host.ErrGone)
-		w.emit(failed(err))
+	if w.gone {
+		return
 	}
+	if w.gone = errors.Is(err, host.ErrGone); w.gone && w.follows {
+		w.left.Store(true)
+		w.stateChanged = true
+		return
+	}
+	w.emit(failed(err))
 }
 
 func (w *watcher) startListings(now time.Time) {

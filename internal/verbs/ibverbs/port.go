@@ -108,6 +108,7 @@ func (p *port) Info() (verbs.PortInfo, error) {
 	}
 	dir := portFolder(p.name, p.number)
 	info.PortGUID = portGUID(dir)
+	info.RateMbps, _, _ = parseRate(dir.text("rate"))
 	if s.isRoCE() {
 		info.LinkLayer = verbs.Ethernet
 		if info.PortGUID == 0 {
@@ -117,7 +118,6 @@ func (p *port) Info() (verbs.PortInfo, error) {
 	}
 	info.LinkLayer = verbs.InfiniBand
 	info.LID, info.SMLID, info.SMSL = wire.LID(s.attr.LID), wire.LID(s.attr.SMLID), s.attr.SMSL
-	info.RateMbps, _, _ = parseRate(dir.text("rate"))
 	info.KernelIPoIB = hasKernelIPoIB(p.name, info.PortGUID)
 	return info, nil
 }

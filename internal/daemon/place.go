@@ -1,0 +1,177 @@
+package daemon
+
+import (
+	"errors"
+	"os"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"ipoibd/internal/control"
+	"ipoibd/internal/netns"
+)
+
+// holderCheck is how often the daemon looks whether a container has ended.
+const holderCheck = 500 * time.Millisecond
+
+// place keeps the control sockets where the interface is, under the name that it
+// has, and ends the interface with its network namespace.
+type place struct {
+	daemon *Daemon
+	home   netns.ID // the daemon's own
+	// name and label, which is the namespace's, are for other goroutines too.
+	name, label atomic.Pointer[string]
+
+	namespace netns.ID
+	// holder is what was last seen to keep the namespace alive. It is empty where
+	// the namespace is not expected to end.
+	holder         string
+	sockets, alias []*os.File
+
+	quit    chan struct{}
+	running sync.WaitGroup
+}
+
+func newPlace(d *Daemon) *place {
+	p := &place{daemon: d, home: netns.CurrentID(), quit: make(chan struct{})}
+	p.name.Store(&d.config.Name)
+	p.label.Store(&d.config.Netns)
+	return p
+}
+
+// name returns the interface's present name.
+func (d *Daemon) name() string { return *d.place.name.Load() }
+
+// start opens the control sockets, and follows the interface from then on.
+func (p *place) start() error {
+	if err := p.update(); err != nil {
+		return err
+	}
+	p.running.Go(p.run)
+	return nil
+}
+
+// stop leaves the sockets to the server.
+func (p *place) stop() {
+	close(p.quit)
+	p.running.Wait()
+}
+
+func (p *place) run() {
+	d := p.daemon
+	for {
+		var check <-chan time.Time
+		if p.holder != "" {
+			check = time.After(holderCheck)
+		}
+		select {
+		case <-p.quit:
+			return
+		case <-d.iface.Relocated():
+			if err := p.update(); err != nil {
+				d.logger.Error("commands may not find the interface in its new place", "error", err)
+			}
+		case <-check:
+			// A kernel interface would go with its namespace, but our sockets would keep
+			// this one alive, and answering, out of every command's reach.
+			if p.abandoned() {
+				d.logger.Info("the network namespace has ended, so the interface goes too")
+				go func() { _ = d.Down() }() // It waits for us, and Close reports its error.
+				return
+			}
+		}
+	}
+}
+
+func (p *place) abandoned() bool {
+	if p.namespace.HeldBy(p.holder) {
+		return false
+	}
+	// A runtime takes the interface out of a container before it ends that.
+	if err := p.update(); err != nil || p.namespace.HeldBy(p.holder) || p.holder == "" {
+		return false
+	}
+	p.holder = p.namespace.Holder()
+	return p.holder == ""
+}
+
+func (p *place) update() error {
+	d := p.daemon
+	file, name, err := d.iface.Locate()
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	var now netns.ID
+	if err := netns.In(file, func() error { now = netns.CurrentID(); return nil }); err != nil {
+		return err
+	}
+	first, moved, renamed := p.sockets == nil, !now.Is(p.namespace), name != d.name()
+	if moved {
+		if p.namespace, p.holder = now, p.firstHolder(now); !first || d.config.Netns == "" {
+			p.relabel()
+		}
+		err = p.listen(&p.sockets, file, func(place control.Place) (*os.File, error) { return control.Listen(d.config.Name, place) })
+	}
+	if moved || renamed {
+		p.name.Store(&name)
+		err = errors.Join(err, p.listenAsRenamed(file, name))
+	}
+	if !first && (moved || renamed) {
+		d.logger.Info("following the interface", "name", name, "namespace", now.String())
+	}
+	return err
+}
+
+func (p *place) relabel() {
+	label := ""
+	if !p.namespace.Is(p.home) {
+		label = p.namespace.String()
+	}
+	p.label.Store(&label)
+}
+
+// firstHolder leaves out the namespace that the daemon was born into, such as the
+// host's, unless that has a name in `ip netns`.
+func (p *place) firstHolder(namespace netns.ID) string {
+	if namespace.Is(p.home) && (p.sockets != nil || namespace.Inherited()) {
+		return namespace.Name()
+	}
+	return namespace.Holder()
+}
+
+// listenAsRenamed adds to the sockets of the first name, which units and scripts
+// go on using.
+func (p *place) listenAsRenamed(namespace *os.File, name string) error {
+	if name == p.daemon.config.Name {
+		closeAll(&p.alias)
+		return nil
+	}
+	return p.listen(&p.alias, namespace, func(control.Place) (*os.File, error) { return control.ListenRenamed(name, p.daemon.config.Name) })
+}
+
+// listen replaces sockets by one in the interface's namespace, and another in the
+// daemon's own if that differs.
+func (p *place) listen(sockets *[]*os.File, namespace *os.File, open func(control.Place) (*os.File, error)) error {
+	closeAll(sockets)
+	serve := func(place control.Place) error {
+		l, err := open(place)
+		if err == nil {
+			p.daemon.server.Serve(l)
+			*sockets = append(*sockets, l)
+		}
+		return err
+	}
+	err := netns.In(namespace, func() error { return serve(control.Here) })
+	if !p.namespace.Is(p.home) {
+		err = errors.Join(err, serve(control.Away))
+	}
+	return err
+}
+
+func closeAll(files *[]*os.File) {
+	for _, f := range *files {
+		f.Close()
+	}
+	*files = nil
+}
