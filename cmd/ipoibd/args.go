@@ -94,6 +94,15 @@ func atMost(c *cli.Context, n int) error {
 	return nil
 }
 
+// parseValue checks a tunable's value, and prints any warning about it.
+func parseValue(c *cli.Context, t *tunable.Tunable, text string) (string, error) {
+	value, warning, err := t.ParseValue(text)
+	if warning != "" {
+		notify(c, warning)
+	}
+	return value, err
+}
+
 func switchFlag(name, usage string, aliases ...string) cli.Flag {
 	return &cli.BoolFlag{Name: name, Aliases: aliases, Usage: usage, DisableDefaultText: true}
 }

@@ -135,7 +135,7 @@ func (s *sysctlRun) selections() ([]selection, error) {
 		}
 		if err == nil && assigns {
 			sel.assigns = true
-			sel.value, err = sel.tunables[0].ParseValue(value)
+			sel.value, err = parseValue(s.Context, sel.tunables[0], value)
 		}
 		if err != nil {
 			return nil, misuse{err}
@@ -286,6 +286,7 @@ func (s *sysctlRun) readFile() (tunable.Entries, error) {
 
 func (s *sysctlRun) check() error {
 	entries, err := s.readFile()
+	notify(s.Context, entries.Warnings()...)
 	for _, e := range entries {
 		if !e.Exempts && !s.Bool("quiet") {
 			s.add(e.Scope, e.Setting)
@@ -303,6 +304,7 @@ func (s *sysctlRun) load() error {
 		if err != nil {
 			return err
 		}
+		notify(s.Context, entries.Warnings()...)
 		apply = func(client *control.Client) (control.Change, error) {
 			settings := entries.For(client.FirstName, client.Name).Settings()
 			if len(settings) == 0 {

@@ -149,7 +149,7 @@ func flagSettings(c *cli.Context, name string) ([]tunable.Setting, error) {
 		if err != nil {
 			return nil, err
 		}
-		if settings[i].Value, err = t.ParseValue(s.Value); err != nil {
+		if settings[i].Value, err = parseValue(c, t, s.Value); err != nil {
 			return nil, err
 		}
 	}

@@ -249,6 +249,7 @@ func (d *Daemon) describe(status ipoib.Status, err error) (control.Status, error
 	descriptors, _ := os.ReadDir("/proc/self/fd")
 	d.mu.Lock()
 	defer d.mu.Unlock()
+	status.Warnings = append(status.Warnings, d.file.warnings...)
 	return control.Status{
 		Status:       status,
 		Netns:        *d.place.label.Load(),

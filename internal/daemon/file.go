@@ -2,9 +2,11 @@ package daemon
 
 import (
 	"context"
+	"errors"
 	"maps"
 	"slices"
 	"strings"
+	"sync"
 
 	"ipoibd/internal/control"
 	"ipoibd/internal/tunable"
@@ -16,10 +18,14 @@ import (
 type tunableFile struct {
 	path     string
 	required bool
+	// reading keeps versions of the file in order. It is taken before Daemon.mu, which
+	// must not be held during the wait for a writer.
+	reading sync.Mutex
 	// lines keeps a removed line too, so that a partly written file changes no
 	// setting, then or when the rest is written.
 	lines        map[lineKey]line
 	problem      string
+	warnings     []string
 	needsRestart []string
 }
 
@@ -60,7 +66,7 @@ func (f *tunableFile) overridden(key string) {
 
 // reload applies every key of the daemon's file, and waits for a change of mode.
 func (d *Daemon) reload(ctx context.Context, _ control.None) (control.Change, error) {
-	change, err := d.applyFile(func(tunable.Entry) bool { return true })
+	change, err := d.applyWholeFile()
 	if i := slices.IndexFunc(change.Applied, hasKey(tunable.Mode.Key)); i >= 0 {
 		switched, err := d.iface.SetMode(ctx, ipoib.Mode(change.Applied[i].Value))
 		change.Notices = append(change.Notices, SwitchNotices(d.name(), switched)...)
@@ -70,17 +76,30 @@ func (d *Daemon) reload(ctx context.Context, _ control.None) (control.Change, er
 }
 
 // Reread applies every key of the daemon's file, with the log as its report.
-func (d *Daemon) Reread() { _, _ = d.applyFile(func(tunable.Entry) bool { return true }) }
+func (d *Daemon) Reread() { _, _ = d.applyWholeFile() }
 
-// fileSaved applies the lines that have changed.
-func (d *Daemon) fileSaved() { _, _ = d.applyFile(d.file.isNew) }
+func (d *Daemon) applyWholeFile() (control.Change, error) {
+	return d.applyFile(tunable.Load, func(tunable.Entry) bool { return true })
+}
+
+// fileSaved applies the lines that have changed, and reports whether the save has finished.
+func (d *Daemon) fileSaved() bool {
+	_, err := d.applyFile(tunable.LoadFinished, d.file.isNew)
+	return !errors.Is(err, tunable.ErrBeingWritten)
+}
 
 // applyFile checks the whole file, applies the wanted ones among the entries
 // that decide this interface, and logs the outcome.
-func (d *Daemon) applyFile(wanted func(tunable.Entry) bool) (control.Change, error) {
+func (d *Daemon) applyFile(load func(string, bool) (tunable.Entries, error), wanted func(tunable.Entry) bool) (control.Change, error) {
+	d.file.reading.Lock()
+	defer d.file.reading.Unlock()
+	entries, err := load(d.file.path, d.file.required)
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	change, err := d.applyFileLocked(wanted)
+	var change control.Change
+	if err == nil {
+		change, err = d.applyEntries(entries, wanted)
+	}
 	problem := ""
 	if err != nil {
 		problem = err.Error()
@@ -97,14 +116,11 @@ func (d *Daemon) applyFile(wanted func(tunable.Entry) bool) (control.Change, err
 	return change, err
 }
 
-func (d *Daemon) applyFileLocked(wanted func(tunable.Entry) bool) (control.Change, error) {
-	entries, err := tunable.Load(d.file.path, d.file.required)
-	if err != nil {
-		return control.Change{}, err
-	}
+func (d *Daemon) applyEntries(entries tunable.Entries, wanted func(tunable.Entry) bool) (control.Change, error) {
+	mine := entries.For(d.config.Name, d.name())
 	var chosen tunable.Entries
 	var stillWaiting []string
-	for _, e := range entries.For(d.config.Name, d.name()) {
+	for _, e := range mine {
 		if wanted(e) {
 			chosen = append(chosen, e)
 		} else if slices.Contains(d.file.needsRestart, e.Key) {
@@ -120,5 +136,12 @@ func (d *Daemon) applyFileLocked(wanted func(tunable.Entry) bool) (control.Chang
 	}
 	d.file.remember(entries)
 	d.file.needsRestart = slices.Concat(stillWaiting, later)
-	return control.Change{Applied: live, Notices: d.notices(live, later)}, nil
+	notices := d.notices(live, later)
+	for _, e := range mine {
+		if e.Warning != "" && (slices.Contains(chosen, e) || !slices.Contains(d.file.warnings, e.Warning)) {
+			notices = append(notices, e.Warning)
+		}
+	}
+	d.file.warnings = mine.Warnings()
+	return control.Change{Applied: live, Notices: notices}, nil
 }

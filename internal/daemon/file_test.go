@@ -1,6 +1,7 @@
 package daemon
 
 import (
+	"errors"
 	"os"
 	"path/filepath"
 	"slices"
@@ -8,6 +9,7 @@ import (
 	"testing"
 
 	"ipoibd/internal/control"
+	"ipoibd/internal/tunable"
 	"ipoibd/ipoib"
 )
 
@@ -48,6 +50,40 @@ func TestAHalfWrittenFileFlipsNothing(t *testing.T) {
 	for written := range len(whole) + 1 {
 		f.resave(whole[:written]...)
 		f.expect("mode=connected", "mtu=2000")
+	}
+}
+
+func TestAFileIsNotAppliedUntilItsWriterClosesIt(t *testing.T) {
+	f := newFixture(t, newFile(t, "ib0.mtu = 1500"))
+	file, err := os.Create(f.file.path)
+	must(t, err)
+	defer file.Close()
+	_, err = file.WriteString("net.ipoib.ib0.mtu = 409")
+	must(t, err)
+	eventually(t, "the status to name the writer", func() bool {
+		status, err := f.Status()
+		return err == nil && strings.Contains(status.ConfigError, "still open for writing")
+	})
+	if _, err := f.reload(t.Context(), control.None{}); !errors.Is(err, tunable.ErrBeingWritten) {
+		t.Errorf("a reload in the middle of a value gave %v", err)
+	}
+	f.expect("mtu=1500")
+
+	_, err = file.WriteString("2\n")
+	must(t, errors.Join(err, file.Close()))
+	f.await("mtu=4092")
+}
+
+func TestTheStatusWarnsOfALineWhileItStands(t *testing.T) {
+	f := newFixture(t, newFile(t, "ib0.soft.peers = ::1 ; ::2", "ib1.soft.peers = ::1 ; ::3"))
+	if notices := f.Notices(); len(notices) != 1 || !strings.Contains(notices[0], `"::2" is ignored`) {
+		t.Errorf("the start said %q", notices)
+	}
+	if status := f.resave("ib0.soft.peers = ::1 ; ::2"); len(status.Warnings) != 1 {
+		t.Errorf("the status warns of %q", status.Warnings)
+	}
+	if status := f.resave("ib0.soft.peers = ::1, ::2"); status.Warnings != nil {
+		t.Errorf("the status still warns of %q", status.Warnings)
 	}
 }
 

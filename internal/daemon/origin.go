@@ -88,7 +88,10 @@ func (o origin) giveBack() error {
 
 // Notices returns what the operator should know of a start.
 func (d *Daemon) Notices() []string {
-	notices := d.MTUNotices()
+	d.mu.Lock()
+	notices := slices.Clone(d.file.warnings)
+	d.mu.Unlock()
+	notices = append(notices, d.MTUNotices()...)
 	if kernel := d.origin.kernel; kernel != nil && !d.origin.adopted {
 		notices = append(notices, fmt.Sprintf("the kernel's %s is down, and named %s", kernel.Name, kernel.Aside()))
 		notices = append(notices, kernel.Warnings()...)

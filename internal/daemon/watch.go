@@ -12,7 +12,8 @@ import (
 	"ipoibd/internal/tunable"
 )
 
-// settleTime is how long without events marks the end of a save.
+// settleTime is how long without events marks the end of a save. A writer's close
+// is no event, so a file that has one is looked at again as often.
 const settleTime = 150 * time.Millisecond
 
 // watcher follows the tunable file.
@@ -36,8 +37,15 @@ func (w *watcher) start() {
 		return
 	}
 	w.rewatch()
-	w.daemon.fileSaved() // In case it was saved since the daemon read it.
-	go w.run()
+	go w.run(w.apply()) // In case it was saved since the daemon read it.
+}
+
+// apply returns when to try again, or nil.
+func (w *watcher) apply() <-chan time.Time {
+	if w.daemon.fileSaved() {
+		return nil
+	}
+	return time.After(settleTime)
 }
 
 func (w *watcher) close() {
@@ -47,9 +55,8 @@ func (w *watcher) close() {
 	}
 }
 
-func (w *watcher) run() {
+func (w *watcher) run(settled <-chan time.Time) {
 	defer close(w.done)
-	var settled <-chan time.Time
 	for {
 		select {
 		case event, open := <-w.notify.Events:
@@ -67,7 +74,7 @@ func (w *watcher) run() {
 			settled = time.After(settleTime)
 		case <-settled:
 			w.rewatch()
-			w.daemon.fileSaved()
+			settled = w.apply()
 		}
 	}
 }

@@ -19,6 +19,9 @@ const (
 	maxFileBytes = 1 << 20
 	// pipeTimeout bounds the wait for a file that turns out to be a pipe.
 	pipeTimeout = 2 * time.Second
+	// writerTimeout bounds the wait for a program that is writing a file.
+	writerTimeout = 3 * time.Second
+	writerPoll    = 20 * time.Millisecond
 )
 
 // Folders returns the folders whose files are read after this one. People
@@ -67,12 +70,30 @@ func isForeign(folder string) bool {
 
 // Load reads and checks a file and its drop-ins. One bad line refuses them all.
 // A missing file counts as empty unless it is required.
+//
+// It waits a little for a file that is being written. Some programs keep a finished
+// one open, so after that it settles for whole lines.
 func Load(file string, required bool) (Entries, error) {
-	entries, err := loadOne(file, required)
+	for end := time.Now().Add(writerTimeout); time.Now().Before(end); time.Sleep(writerPoll) {
+		if entries, err := LoadFinished(file, required); !errors.Is(err, ErrBeingWritten) {
+			return entries, err
+		}
+	}
+	return load(file, required, func(data []byte) bool { return strings.HasSuffix(decode(data), "\n") })
+}
+
+// LoadFinished is Load, except that it fails at once with ErrBeingWritten.
+func LoadFinished(file string, required bool) (Entries, error) {
+	return load(file, required, func([]byte) bool { return false })
+}
+
+// load asks willDo about the contents of each file that has a writer.
+func load(file string, required bool, willDo func([]byte) bool) (Entries, error) {
+	entries, err := loadOne(file, required, willDo)
 	dropIns, listErr := DropIns(file)
 	errs := []error{err, listErr}
 	for _, dropIn := range dropIns {
-		more, err := loadOne(dropIn, false)
+		more, err := loadOne(dropIn, false, willDo)
 		entries, errs = append(entries, more...), append(errs, err)
 	}
 	if err := errors.Join(errs...); err != nil {
@@ -81,7 +102,7 @@ func Load(file string, required bool) (Entries, error) {
 	return entries, nil
 }
 
-func loadOne(file string, required bool) (Entries, error) {
+func loadOne(file string, required bool, willDo func([]byte) bool) (Entries, error) {
 	f, err := os.OpenFile(file, os.O_RDONLY|syscall.O_NONBLOCK|syscall.O_NOCTTY, 0)
 	if errors.Is(err, fs.ErrNotExist) && !required {
 		return nil, nil
@@ -91,11 +112,27 @@ func loadOne(file string, required bool) (Entries, error) {
 	}
 	defer f.Close()
 	_ = f.SetReadDeadline(time.Now().Add(pipeTimeout)) // Ordinary files have no deadlines.
-	return Read(file, f)
+	still := holdStill(f)
+	data, err := readAll(file, f)
+	if err != nil {
+		return nil, err
+	}
+	if !still && !willDo(data) {
+		return nil, fmt.Errorf("%s is %w: let that finish and close it", file, ErrBeingWritten)
+	}
+	return Parse(file, data)
 }
 
 // Read checks one file's worth of lines from r.
 func Read(file string, r io.Reader) (Entries, error) {
+	data, err := readAll(file, r)
+	if err != nil {
+		return nil, err
+	}
+	return Parse(file, data)
+}
+
+func readAll(file string, r io.Reader) ([]byte, error) {
 	data, err := io.ReadAll(io.LimitReader(r, maxFileBytes+1))
 	if err != nil {
 		return nil, cannotRead(file, err)
@@ -103,7 +140,7 @@ func Read(file string, r io.Reader) (Entries, error) {
 	if len(data) > maxFileBytes {
 		return nil, fmt.Errorf("%s is larger than 1 MiB, the limit for a tunable file: check that it is the file you meant", file)
 	}
-	return Parse(file, data)
+	return data, nil
 }
 
 func cannotRead(file string, err error) error {

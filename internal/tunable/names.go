@@ -2,7 +2,6 @@ package tunable
 
 import (
 	"fmt"
-	"math"
 	"path"
 	"slices"
 	"strconv"
@@ -87,8 +86,32 @@ func ParseName(name string) (Scope, *Tunable, error) {
 			}
 		}
 	}
-	return "", nil, fmt.Errorf("unknown key %s: the nearest is %s", quote(name), nearestName(name))
+	if err := refuseKernelKey(name); err != nil {
+		return "", nil, err
+	}
+	if nearest := nearestName(name); nearest != "" {
+		return "", nil, fmt.Errorf("unknown key %s: the nearest is %s", quote(name), nearest)
+	}
+	return "", nil, fmt.Errorf("unknown key %s: %s", quote(name), whereListed)
 }
+
+const whereListed = "`ipoibd sysctl -d` lists them all"
+
+// kernelTrees are where the keys of a host's sysctl.conf start.
+var kernelTrees = strings.Fields(`abi crypto debug dev fs kernel sunrpc user vm
+	net.bridge net.core net.ipv4 net.ipv6 net.iw_cm net.mpls net.mptcp net.netfilter net.nf_conntrack_max
+	net.rdma_ucm net.rds net.sctp net.smc net.unix net.vsock net.xdp`)
+
+func refuseKernelKey(name string) error {
+	dotted := strings.ToLower(Dotted(name)) + "."
+	if !strings.ContainsAny(name, "./") || !slices.ContainsFunc(kernelTrees, func(tree string) bool { return strings.HasPrefix(dotted, tree+".") }) {
+		return nil
+	}
+	return fmt.Errorf("%s is the kernel's key, not ipoibd's: set it with sysctl, or in /etc/sysctl.d", quote(name))
+}
+
+// farFetched is the keyDistance from which a suggestion would only mislead.
+const farFetched = 56
 
 // endsInGroup keeps ib0.cm.mode from passing as the mode of interface ib0.cm.
 func endsInGroup(scope string) bool {
@@ -113,7 +136,8 @@ func parseScope(text string) (Scope, error) {
 	return scope, nil
 }
 
-// nearestName guesses the full name that was meant, keeping the interface.
+// nearestName guesses the full name that was meant, keeping the interface. It is
+// empty if none is near.
 func nearestName(name string) string {
 	parts := strings.Split(strings.ReplaceAll(clip(name), "/", "."), ".")
 	if len(parts) > 2 {
@@ -121,7 +145,7 @@ func nearestName(name string) string {
 			parts = parts[2:]
 		}
 	}
-	best, least := "", math.MaxInt
+	best, least := "", farFetched
 	for cut := range parts {
 		scope, typed := Scope(strings.Join(parts[:cut], ".")), strings.Join(parts[cut:], ".")
 		if endsInGroup(string(scope)) {

@@ -18,6 +18,8 @@ type Entry struct {
 	Setting
 	// Exempts marks a line `-NAME`, which shields that key from globs.
 	Exempts bool
+	// Warning says how the line, though valid, may not mean what it seems to.
+	Warning string
 }
 
 // Entries are the lines of one or more files, in the order read.
@@ -77,6 +79,16 @@ func (all Entries) Settings() []Setting {
 	return settings
 }
 
+// Warnings returns those that the entries have.
+func (all Entries) Warnings() (warnings []string) {
+	for _, e := range all {
+		if e.Warning != "" {
+			warnings = append(warnings, e.Warning)
+		}
+	}
+	return warnings
+}
+
 // maxErrors bounds the report on something that is no tunable file at all.
 const maxErrors = 10
 
@@ -98,6 +110,9 @@ func Parse(file string, data []byte) (Entries, error) {
 		}
 		switch {
 		case err == nil:
+			if entry.Warning != "" {
+				entry.Warning = fmt.Sprintf("%s:%d: %s", file, i+1, entry.Warning)
+			}
 			entries = append(entries, entry)
 			values[FullName(entry.Scope, entry.Key)] = entry.Value
 		case mayFail:
@@ -126,37 +141,54 @@ func parseLine(line string, mayExempt bool) (Entry, error) {
 	if !assigns {
 		return entry, nil
 	}
-	if text, err = unquote(trim(text)); err != nil {
-		return Entry{}, fmt.Errorf("%s: %w", t.Key, err)
-	}
-	entry.Value, err = t.Canonical(text)
+	entry.Value, entry.Warning, err = t.ParseValue(text)
 	return entry, err
 }
 
-// ParseValue checks a value from the command line, where spaces and quotes may
-// surround it as in a file, and returns it in canonical form.
-func (t *Tunable) ParseValue(text string) (string, error) {
-	text, err := unquote(trim(text))
+// ParseValue checks a value as it stands in a file or on the command line, with
+// spaces, quotes and a comment, and returns it in canonical form.
+func (t *Tunable) ParseValue(text string) (value, warning string, err error) {
+	text, comment, err := unquote(trim(text))
 	if err != nil {
-		return "", fmt.Errorf("%s: %w", t.Key, err)
+		return "", "", fmt.Errorf("%s: %w", t.Key, err)
 	}
-	return t.Canonical(text)
+	if value, err = t.Canonical(text); err != nil {
+		return "", "", err
+	}
+	return value, t.judgeComment(value, comment), nil
+}
+
+// judgeComment warns of a semicolon that was probably meant as a separator.
+func (t *Tunable) judgeComment(value, comment string) string {
+	rest, _, _ := strings.Cut(comment, "#")
+	if rest = trim(strings.ReplaceAll(rest, ";", " ")); rest == "" {
+		return ""
+	}
+	remedy := "separate the items with commas or spaces"
+	name, _, assigns := strings.Cut(rest, "=")
+	if _, _, err := ParseName(trim(name)); assigns && err == nil {
+		remedy = "give each setting a line of its own"
+	} else if longer, err := t.Canonical(value + " " + rest); err != nil || longer == value || value == "" {
+		return ""
+	}
+	return fmt.Sprintf("%s: the semicolon starts a comment, so %s is ignored: %s", t.Key, quote(rest), remedy)
 }
 
 var closingQuote = map[rune]rune{'"': '"', '\'': '\'', '“': '”', '‘': '’'}
 
-// unquote strips a value of its quotes and of the comment after it.
-func unquote(text string) (string, error) {
+// unquote separates a value, without its quotes, from the comment after it.
+func unquote(text string) (value, comment string, err error) {
 	first, width := utf8.DecodeRuneInString(text)
 	closing, quoted := closingQuote[first]
 	if !quoted {
-		return trim(text[:commentAt(text)]), nil
+		at := commentAt(text)
+		return trim(text[:at]), text[at:], nil
 	}
 	inside, after, closed := strings.Cut(text[width:], string(closing))
 	if after = trim(after); !closed || commentAt(after) > 0 {
-		return "", fmt.Errorf("%s is not well quoted: put one pair of quotes round the whole value", quote(text))
+		return "", "", fmt.Errorf("%s is not well quoted: put one pair of quotes round the whole value", quote(text))
 	}
-	return trim(inside), nil
+	return trim(inside), after, nil
 }
 
 // commentAt finds the start of a trailing comment. A semicolon that touches a

@@ -68,6 +68,10 @@ var badLines = map[string]string{
 	"net.ipob.ib0.mode = connected":            "the nearest is net.ipoib.ib0.mode",
 	"net.ipoib.cm.accept = 1":                  "the nearest is net.ipoib.default.cm.accept",
 	"mode = connected":                         "the nearest is net.ipoib.default.mode",
+	"net.ipv4.conf.ib0.arp_ignore = 1":         "is the kernel's key",
+	"net/ipv6/conf/ib0.8001/mtu = 2044":        "is the kernel's key",
+	"vm.swappiness = 1":                        "is the kernel's key",
+	"net.ipoib.ib0.arp_ignore = 1":             "lists them all",
 	"net.ipoib.ib0.cm.mode = connected":        "unknown key",
 	"net.ipoib..mode = connected":              "cannot name an interface",
 	"net.ipoib.ib[.mode = connected":           "not a well-formed glob",
@@ -86,6 +90,26 @@ func TestOneBadLineRefusesTheFile(t *testing.T) {
 		entries, err := Parse("f", []byte("net.ipoib.ib0.underlay = eth0\r\n\r\n"+line))
 		if entries != nil || err == nil || !strings.HasPrefix(err.Error(), "f:3: ") || !strings.Contains(err.Error(), want) {
 			t.Errorf("%.60q: got %v, %v; want %q", line, entries, err, want)
+		}
+	}
+}
+
+func TestASemicolonThatHidesSomethingIsWarnedOf(t *testing.T) {
+	for value, want := range map[string]string{
+		"::1 ; ::2":                     `f:1: soft.peers: the semicolon starts a comment, so "::2" is ignored: separate the items`,
+		"::1 ;::2 ; ::3 # the others":   "::3",
+		"'::1' ; ::2":                   "::2",
+		"::1 ; net.ipoib.ib0.mtu = 100": "a line of its own",
+		"::1 ; the gateway":             "",
+		"::1 # ::2":                     "",
+		"::1;":                          "",
+	} {
+		entries, err := Parse("f", []byte("net.ipoib.ib0.soft.peers = "+value))
+		if err != nil || entries[0].Value != "::1" {
+			t.Fatalf("%q: got %v, %v", value, entries, err)
+		}
+		if got := entries[0].Warning; !strings.Contains(got, want) || want == "" && got != "" {
+			t.Errorf("%q: got the warning %q, want %q", value, got, want)
 		}
 	}
 }

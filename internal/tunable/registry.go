@@ -110,7 +110,13 @@ func Lookup(key string) (*Tunable, error) {
 	if t := find(key); t != nil {
 		return t, nil
 	}
-	return nil, fmt.Errorf("unknown tunable %s: the nearest is %s, and `ipoibd sysctl -d` lists them all", quote(key), nearestKey(key))
+	if err := refuseKernelKey(key); err != nil {
+		return nil, err
+	}
+	if nearest := nearestKey(key); keyDistance(key, nearest) < farFetched {
+		return nil, fmt.Errorf("unknown tunable %s: the nearest is %s, and %s", quote(key), nearest, whereListed)
+	}
+	return nil, fmt.Errorf("unknown tunable %s: %s", quote(key), whereListed)
 }
 
 func find(key string) *Tunable {
