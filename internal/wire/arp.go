@@ -26,18 +26,21 @@ type ARP struct {
 
 // Append appends the message, without the IPoIB header.
 func (a *ARP) Append(b []byte) []byte {
-	operation := uint16(arpRequest)
-	if a.Reply {
-		operation = arpReply
-	}
 	sender, target := a.SenderIP.As4(), a.TargetIP.As4()
-	b = be.AppendUint16(append(b, arpPreamble...), operation)
+	b = be.AppendUint16(append(b, arpPreamble...), operationOf(a.Reply))
 	b = append(a.Sender.Append(b), sender[:]...)
 	b = append(a.Target.Append(b), target[:]...)
 	if a.Sender.IsIpoibd() {
 		b = a.Sender.append(b)
 	}
 	return b
+}
+
+func operationOf(reply bool) uint16 {
+	if reply {
+		return arpReply
+	}
+	return arpRequest
 }
 
 // ParseARP reads a message. It refuses one whose sender addresses are not unicast.

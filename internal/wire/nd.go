@@ -29,11 +29,12 @@ var optionsAt = [...]int{
 const (
 	ndHopLimit = 255 // proves that no router forwarded the message
 
-	optionSource  = 1
-	optionTarget  = 2
-	optionTraits  = 253 // experimental (RFC 4727)
-	optionUnit    = 8
-	linkOptionLen = 24 // type, length, two bytes of padding, the address
+	optionSource    = 1
+	optionTarget    = 2
+	optionTraits    = 253 // experimental (RFC 4727)
+	optionUnit      = 8
+	linkOptionLen   = 24 // type, length, two bytes of padding, the address
+	traitsOptionLen = 16
 
 	flagRouter    = 0x80
 	flagSolicited = 0x40
@@ -66,8 +67,8 @@ type ND struct {
 // HasLink reports whether the message carries a link address.
 func (m *ND) HasLink() bool { return m.Link.Address != Address{} }
 
-func (m *ND) linkOption() byte {
-	if m.Type == NeighbourAdvertisement || m.Type == Redirect {
+func (t NDType) linkOption() byte {
+	if t == NeighbourAdvertisement || t == Redirect {
 		return optionTarget
 	}
 	return optionSource
@@ -92,13 +93,32 @@ func (m *ND) Append(b []byte) []byte {
 	b = append(b, byte(m.Type), 0, 0, 0, m.flags(), 0, 0, 0)
 	b = append(b, target[:]...)
 	if m.HasLink() {
-		b = m.Link.Append(append(b, m.linkOption(), linkOptionLen/optionUnit, 0, 0))
-		if m.Link.IsIpoibd() {
-			b = append(m.Link.append(append(b, optionTraits, 2, 0, 0)), 0, 0, 0, 0)
-		}
+		b = m.Type.appendLink(b, m.Link)
 	}
 	finishICMP(b[start:], packet.IPv6HeaderLen)
 	return b
+}
+
+func (t NDType) appendLink(b []byte, link Station) []byte {
+	b = link.Append(append(b, t.linkOption(), linkOptionLen/optionUnit, 0, 0))
+	if link.IsIpoibd() {
+		b = append(link.append(append(b, optionTraits, traitsOptionLen/optionUnit, 0, 0)), 0, 0, 0, 0)
+	}
+	return b
+}
+
+// AppendLinkOption gives a link address, and its traits, to a neighbour discovery
+// packet that has none.
+func AppendLinkOption(ip []byte, link Station) []byte {
+	at := icmpOffset(ip)
+	ip = NDType(ip[at]).appendLink(ip, link)
+	finishICMP(ip, at)
+	return ip
+}
+
+func icmpOffset(ip []byte) int {
+	_, icmp := packet.Packet{Data: ip}.Transport()
+	return len(ip) - len(icmp)
 }
 
 func (m *ND) flags() (flags byte) {
@@ -130,11 +150,24 @@ func icmpSum(ip, icmp []byte) uint16 {
 // ParseND reads a packet for which IsND holds, with the checks of RFC 4861,
 // sections 6.1 and 7.1.
 func ParseND(ip []byte) (ND, bool) {
+	m, option, traits, ok := parseND(ip)
+	if !ok || option == nil {
+		return m, ok
+	}
+	if len(option) != linkOptionLen {
+		return m, false
+	}
+	m.Link = Station{parseAddress(option[4:]), traits}
+	return m, m.Link.IsUnicast()
+}
+
+// parseND leaves the option that holds the link address, if any, unread.
+func parseND(ip []byte) (m ND, link []byte, traits Traits, ok bool) {
 	p := packet.Packet{Data: ip}
 	_, icmp := p.Transport()
-	m := ND{Type: NDType(icmp[0]), Src: p.Src(), Dst: p.Dst()}
+	m = ND{Type: NDType(icmp[0]), Src: p.Src(), Dst: p.Dst()}
 	if len(icmp) < optionsAt[m.Type] || icmp[1] != 0 || ip[7] != ndHopLimit || icmpSum(ip, icmp) != 0xffff {
-		return m, false
+		return m, nil, traits, false
 	}
 	if m.Type >= NeighbourSolicitation {
 		m.Target = netip.AddrFrom16([16]byte(icmp[8:]))
@@ -142,60 +175,51 @@ func ParseND(ip []byte) (ND, bool) {
 	if m.Type == NeighbourAdvertisement {
 		m.Router, m.Solicited, m.Override = icmp[4]&flagRouter != 0, icmp[4]&flagSolicited != 0, icmp[4]&flagOverride != 0
 	}
-	ok := m.parseOptions(icmp[optionsAt[m.Type]:])
-	return m, ok && m.isConsistent()
+	link, traits, ok = m.Type.parseOptions(icmp[optionsAt[m.Type]:])
+	return m, link, traits, ok && m.isConsistent(link != nil)
 }
 
-func (m *ND) parseOptions(options []byte) bool {
-	var traits Traits
+func (t NDType) parseOptions(options []byte) (link []byte, traits Traits, ok bool) {
 	for len(options) > 0 {
 		if len(options) < optionUnit || options[1] == 0 || len(options) < int(options[1])*optionUnit {
-			return false
+			return nil, traits, false
 		}
 		option := options[:int(options[1])*optionUnit]
 		options = options[len(option):]
 		switch option[0] {
-		case m.linkOption():
-			if len(option) != linkOptionLen {
-				return false
-			}
-			if m.Link.Address = parseAddress(option[4:]); !m.Link.IsUnicast() {
-				return false
-			}
+		case t.linkOption():
+			link = option
 		case optionTraits:
 			traits = parseTraits(option[4:])
 		}
 	}
-	if m.HasLink() {
-		m.Link.Traits = traits
-	}
-	return true
+	return link, traits, true
 }
 
-func (m *ND) isConsistent() bool {
+func (m *ND) isConsistent(hasLink bool) bool {
 	switch {
 	case m.Src.IsMulticast(), m.Target.IsMulticast(), m.Target.IsUnspecified(), m.Src.Is4In6(), m.Target.Is4In6():
 		return false
 	case m.Src.IsUnspecified():
 		dad := m.Type == NeighbourSolicitation && m.Dst == SolicitedNode(m.Target)
-		return !m.HasLink() && (dad || m.Type == RouterSolicitation)
+		return !hasLink && (dad || m.Type == RouterSolicitation)
 	case m.Type == RouterAdvertisement, m.Type == Redirect:
 		return m.Src.IsLinkLocalUnicast()
 	}
 	return !m.Solicited || !m.Dst.IsMulticast()
 }
 
-// StripLinkOptions removes, in place, the link addresses from a packet that
-// ParseND accepted. A TUN device has no link address, so the kernel would find their
-// length wrong and drop the whole message.
+// StripLinkOptions removes, in place, the link addresses and traits from a packet that
+// ParseND or ParseEthernetND accepted. A kernel drops the whole message if an address
+// has another length than its device's.
 func StripLinkOptions(ip []byte) []byte {
-	_, icmp := packet.Packet{Data: ip}.Transport()
-	offset := len(ip) - len(icmp)
-	end := offset + optionsAt[icmp[0]]
+	offset := icmpOffset(ip)
+	end := offset + optionsAt[ip[offset]]
 	for options := ip[end:]; len(options) > 0; {
 		option := options[:int(options[1])*optionUnit]
 		options = options[len(option):]
-		if option[0] != optionSource && option[0] != optionTarget {
+		isTraits := option[0] == optionTraits && parseTraits(option[4:]).IsIpoibd()
+		if option[0] != optionSource && option[0] != optionTarget && !isTraits {
 			end += copy(ip[end:], option)
 		}
 	}
