@@ -7,9 +7,10 @@ import (
 
 // kernelDevice is the kernel's TUN or TAP, and decides whether it outlives the interface.
 type kernelDevice struct {
-	device *tun.Device
-	ours   bool // no other program made it
-	remove bool // when the interface ends, even if it is persistent
+	device  *tun.Device
+	created bool // by this start
+	ours    bool // no other program made it
+	remove  bool // when the interface ends, even if it is persistent
 }
 
 // open makes or adopts the device, in the calling thread's namespace.
@@ -19,7 +20,7 @@ func (k *kernelDevice) open(c *Config, counters *stats.Set) (err error) {
 		return err
 	}
 	// A start that fails leaves things as it found them.
-	k.ours, k.remove = marked || !existed, !existed
+	k.created, k.ours, k.remove = !existed, marked || !existed, !existed
 	if c.Persist && !existed {
 		if err = k.device.Persist(c.Name); err != nil {
 			_ = k.device.Close() // The first error says more.

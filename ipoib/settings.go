@@ -76,6 +76,9 @@ func (e *engine) mtuLimit(connected bool) int {
 
 // wantedMTU is the most that the state of the switch and the operator allow.
 func (e *engine) wantedMTU() int {
+	if e.inBond() {
+		return e.control.State().MTU
+	}
 	mtu := e.mtuLimit(e.mode.raised)
 	if e.settings.MTU != 0 {
 		mtu = min(mtu, e.settings.MTU)

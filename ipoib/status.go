@@ -43,9 +43,10 @@ func (e *engine) summary() Status {
 	// The host counts this one, as only it sees the packets.
 	e.stats.Drops[stats.DropTUNQueueFull] = state.QueueDrops
 	return Status{
-		Name: e.name, Up: e.link.Up(), Waiting: e.waiting(), Warnings: e.link.Warnings(e.now), Mode: e.settings.Mode,
-		MTU: state.MTU, DatagramMTU: e.link.DatagramMTU(), MaxMTU: e.maxMTU(),
-		LinkAddress: address.String(), QPN: uint32(address.QPN), PKey: uint16(e.link.PKey()),
+		Name: e.name, Up: e.link.Up(), Waiting: e.waiting(), Mode: e.settings.Mode,
+		Warnings: append(e.link.Warnings(e.now), e.hostWarnings()...),
+		MTU:      state.MTU, DatagramMTU: e.link.DatagramMTU(), MaxMTU: e.maxMTU(),
+		MAC: macText(state.MAC), LinkAddress: address.String(), QPN: uint32(address.QPN), PKey: uint16(e.link.PKey()),
 		Port: portStatus(e.link.Port()), AcceptsFrom: e.link.AcceptsFrom(),
 		Neighbours: e.side.NeighbourCount(), QueuePairs: e.link.QueuePairs(),
 		Counters: byName(stats.CountLabels[:], e.stats.Counts[:]),
@@ -132,7 +133,7 @@ func peerStatuses(rows []peerRow) []PeerStatus {
 			continue
 		}
 		status := PeerStatus{
-			LinkAddress: row.Station.String(), Addresses: []netip.Addr{row.ip}, Transport: "UD", MTU: row.MTU,
+			LinkAddress: row.Station.String(), MAC: macText(row.mac), Addresses: []netip.Addr{row.ip}, Transport: "UD", MTU: row.MTU,
 			Reason: row.Reason(), Ipoibd: row.Station.IsIpoibd(), QueuedBytes: row.QueuedBytes,
 		}
 		if row.OnRC {

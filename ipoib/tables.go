@@ -9,6 +9,7 @@ import (
 	"ipoibd/internal/neigh"
 	"ipoibd/internal/peer"
 	"ipoibd/internal/walk"
+	"ipoibd/internal/wire"
 )
 
 // pageLen is how many rows one turn copies, for all of the API's callers together.
@@ -54,7 +55,8 @@ func (c *tableCopy[R]) rows() []R {
 
 // peerRow is one neighbour, and what the link knows of its station.
 type peerRow struct {
-	ip netip.Addr
+	ip  netip.Addr
+	mac wire.MAC
 	peer.Info
 }
 
@@ -65,7 +67,7 @@ func copyPeers(size *atomic.Int64) *tableCopy[peerRow] {
 		return func(page []peerRow, limit int) ([]peerRow, bool) {
 			neighbours, more := next(neighbours, limit)
 			for _, n := range neighbours {
-				page = append(page, peerRow{n.IP, e.link.Describe(n.Station)})
+				page = append(page, peerRow{n.IP, e.standIn(n.Station.ID), e.link.Describe(n.Station)})
 			}
 			return page, more
 		}

@@ -37,6 +37,7 @@ func (e *engine) turn(ready readiness, now time.Time) {
 	e.polling.carried(received, sent, now)
 	e.timed.Tick(now)
 	e.reconcile(now)
+	e.logTUNLimits()
 	e.tasks.run(e, now)
 	e.link.Flush(now)
 }

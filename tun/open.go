@@ -9,6 +9,7 @@ import (
 	"ipoibd/internal/api"
 	"ipoibd/internal/packet"
 	"ipoibd/internal/stats"
+	"ipoibd/internal/wire"
 )
 
 const clonePath = "/dev/net/tun"
@@ -151,6 +152,9 @@ func (d *Device) attach(name string, flags uint16) error {
 
 // configure turns on as many of the wanted offloads as the kernel grants.
 func (d *Device) configure(wanted int) {
+	if d.IsEthernet() {
+		d.linkLen = wire.EthernetHeaderLen
+	}
 	if d.headerLen > 0 {
 		_ = unix.IoctlSetPointerInt(d.fd, unix.TUNSETVNETHDRSZ, virtioLen) // an adopted device remembers its last user's
 		granted := 0

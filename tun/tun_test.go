@@ -376,7 +376,7 @@ func FuzzVirtio(f *testing.F) {
 			return
 		}
 		m := packet.Merged{Header: []byte{0x45}, Offload: parseVirtio(b)}
-		if again := parseVirtio(appendVirtio(nil, &m)); again != m.Offload {
+		if again := parseVirtio(appendVirtio(nil, &m, 0)); again != m.Offload {
 			t.Fatalf("%+v became %+v", m.Offload, again)
 		}
 	})

@@ -32,9 +32,9 @@ func parseVirtio(b []byte) packet.Offload {
 	return o
 }
 
-// appendVirtio describes m. The kernel does not verify a checksum that is
-// marked NEEDS_CSUM, and completes it only if it forwards the packet.
-func appendVirtio(b []byte, m *packet.Merged) []byte {
+// appendVirtio describes m behind a link header. The kernel does not verify a checksum
+// that is marked NEEDS_CSUM, and completes it only if it forwards the packet.
+func appendVirtio(b []byte, m *packet.Merged, linkLen int) []byte {
 	var flags, kind uint8
 	if m.NeedsChecksum {
 		flags = unix.VIRTIO_NET_HDR_F_NEEDS_CSUM
@@ -57,8 +57,8 @@ func appendVirtio(b []byte, m *packet.Merged) []byte {
 		headers = min(len(m.Payloads[0]), likelyHeadersLen)
 	}
 	b = append(b, flags, kind)
-	b = native.AppendUint16(b, uint16(headers))
+	b = native.AppendUint16(b, uint16(linkLen+headers))
 	b = native.AppendUint16(b, uint16(m.SegmentSize))
-	b = native.AppendUint16(b, uint16(m.ChecksumStart))
+	b = native.AppendUint16(b, uint16(linkLen+m.ChecksumStart))
 	return native.AppendUint16(b, uint16(m.ChecksumOffset))
 }

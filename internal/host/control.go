@@ -44,7 +44,7 @@ type ControlConfig struct {
 	// Name and MTU are those that the interface was prepared with.
 	Name string
 	MTU  int
-	// OperatorMTU hears of an MTU that somebody else has set, as by `ip link`.
+	// OperatorMTU hears of an MTU that somebody else has set, as by `ip link`, but not of a bond's.
 	OperatorMTU func(mtu int, now time.Time)
 	// Relocated hears that the interface has been renamed or moved.
 	Relocated func(State)
@@ -173,7 +173,7 @@ func (c *Control) read() {
 			return
 		}
 		old := c.state
-		if c.state, c.readsEnded = state, c.readsBegun; state.MTU != old.MTU {
+		if c.state, c.readsEnded = state, c.readsBegun; state.MTU != old.MTU && !old.InBond && !state.InBond {
 			c.cfg.OperatorMTU(state.MTU, now)
 		}
 		if state.Name != old.Name || state.Moves != old.Moves {

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"ipoibd/internal/packet"
+	"ipoibd/internal/wire"
 )
 
 var (
@@ -87,7 +88,9 @@ type State struct {
 	Name       string
 	Up         bool // set up by the operator, with or without a carrier
 	MTU        int
-	Moves      int    // how often it has been moved to another network namespace
+	Moves      int      // how often it has been moved to another network namespace
+	MAC        wire.MAC // zero unless the device carries Ethernet
+	InBond     bool
 	QueueDrops uint64 // packets that the host dropped on their way to us
 }
 

@@ -21,6 +21,7 @@ type Merged struct {
 	Header   []byte
 	Payloads [][]byte
 	Protocol uint8 // ProtoTCP or ProtoUDP, where there is a Header
+	First    int   // how many packets were added before its first
 	Offload
 }
 
@@ -200,19 +201,19 @@ func (m *Merger) Next(out *Merged) bool {
 	unfinished := Offload{NeedsChecksum: true, ChecksumStart: r.transport, ChecksumOffset: checksumOffset(r.protocol)}
 	if r.whole {
 		m.payloads[0], unfinished.SegmentSize = first[r.headers:], r.segment
-		*out = Merged{Header: first[:r.headers], Payloads: m.payloads[:1], Protocol: r.protocol, Offload: unfinished}
+		*out = Merged{Header: first[:r.headers], Payloads: m.payloads[:1], Protocol: r.protocol, First: r.first, Offload: unfinished}
 		return true
 	}
 	if r.count == 1 && (r.headers == 0 || r.length < minVerifiedAlone || !hasVectors || !r.verify(first)) {
 		m.payloads[0] = first
-		*out = Merged{Payloads: m.payloads[:1]}
+		*out = Merged{Payloads: m.payloads[:1], First: r.first}
 		return true
 	}
 
 	for i, at := 0, r.first; i < r.count; i, at = i+1, m.packets[at].next {
 		m.payloads[i] = m.packets[at].ip[r.headers:]
 	}
-	*out = Merged{Header: m.mergedHeader(r), Payloads: m.payloads[:r.count], Protocol: r.protocol, Offload: unfinished}
+	*out = Merged{Header: m.mergedHeader(r), Payloads: m.payloads[:r.count], Protocol: r.protocol, First: r.first, Offload: unfinished}
 	if r.count > 1 {
 		out.SegmentSize = r.segment
 	}

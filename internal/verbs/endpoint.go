@@ -150,6 +150,7 @@ type Packet struct {
 	Data      []byte
 	Source    Source // zero for RC
 	Connected bool   // it came over RC
+	ToGroup   bool   // it was sent to a multicast group
 	Conn      Conn   // on which it came; may be nil if that has been closed
 }
 

@@ -80,6 +80,7 @@ func (c *configurer) State() (host.State, error) {
 	}
 	a := found.Attrs()
 	s := host.State{Name: a.Name, Up: a.RawFlags&unix.IFF_UP != 0, MTU: a.MTU}
+	readEthernet(&s, a)
 	if a.Statistics != nil {
 		s.QueueDrops = a.Statistics.TxDropped
 	}

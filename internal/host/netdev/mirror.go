@@ -46,16 +46,18 @@ type mirrored struct {
 	unsure bool
 	// masks says that the path may stand for a second route in its slot, which
 	// would outlive its deletion.
-	masks bool
+	masks     bool
+	multipath bool // its route has other paths
 }
 
 // mirror holds the routes that lead out through the interface. A packet that
 // reaches us took one of them, so other routes need not be known. Wherever a
 // notification can be read in two ways, the mirror becomes unsure and never wrong.
 type mirror struct {
-	prefixes bart.Table[[]mirrored]
-	prefSrcs map[netip.Addr]int
-	objects  int // paths that use a nexthop object
+	prefixes   bart.Table[[]mirrored]
+	prefSrcs   map[netip.Addr]int
+	objects    int // paths that use a nexthop object
+	multipaths int // paths whose route has others
 	// blurred says that a listing would settle paths of which we are unsure.
 	blurred bool
 }
@@ -87,14 +89,14 @@ func (m *mirror) apply(c routeChange) {
 		switch {
 		case i < 0 && c.deleted:
 		case i < 0:
-			m.count(p, +1)
-			list = append(list, mirrored{path: p, unsure: c.multipath || !m.isPlain(p), masks: replaced})
+			list = append(list, mirrored{path: p, unsure: c.multipath || !m.isPlain(p), masks: replaced, multipath: c.multipath})
+			m.count(&list[len(list)-1], +1)
 		case !c.deleted:
 			list[i].masks, list[i].unsure = true, list[i].unsure || c.multipath
 		case list[i].masks:
 			list[i].unsure, m.blurred = true, true
 		default:
-			m.count(p, -1)
+			m.count(&list[i], -1)
 			list = slices.Delete(list, i, i+1)
 		}
 	}
@@ -116,7 +118,7 @@ func (m *mirror) vacate(list []mirrored, c routeChange) (_ []mirrored, replaced 
 	// IPv6 prefers to replace a route that has a gateway if the new one has.
 	if len(c.paths) > 0 && !slices.ContainsFunc(list[first+1:], inSlot) &&
 		(c.dst.Addr().Is4() || list[first].gateway.IsValid() == c.paths[0].gateway.IsValid()) {
-		m.count(list[first].path, -1)
+		m.count(&list[first], -1)
 		return slices.Delete(list, first, first+1), true
 	}
 	for i := range list {
@@ -126,7 +128,10 @@ func (m *mirror) vacate(list []mirrored, c routeChange) (_ []mirrored, replaced 
 	return list, false
 }
 
-func (m *mirror) count(p path, delta int) {
+func (m *mirror) count(p *mirrored, delta int) {
+	if p.multipath {
+		m.multipaths += delta
+	}
 	if p.object != 0 {
 		m.objects += delta
 	}

@@ -15,9 +15,6 @@ import (
 // eventsPerPoll bounds the work that one Poll hands to the loop.
 const eventsPerPoll = 64
 
-// allHosts is the IPv4 group that every host is in.
-var allHosts = netip.AddrFrom4([4]byte{224, 0, 0, 1})
-
 // stack is a host.Stack for an IP stack that can be neither asked nor configured.
 // It believes what it is told of addresses, learns groups from the stack's IGMP and
 // MLD reports, and takes every destination to be on the link.
@@ -44,7 +41,7 @@ func newStack(state host.State, wake, collectDrops func()) *stack {
 		groups:       map[netip.Addr]bool{},
 		pending: []host.Event{
 			{Kind: host.StateChanged},
-			{Kind: host.GroupJoined, Group: allHosts},
+			{Kind: host.GroupJoined, Group: wire.AllHosts},
 			{Kind: host.GroupJoined, Group: wire.AllNodes},
 		},
 	}
@@ -168,10 +165,10 @@ func (s *stack) RemoveAddress(prefix netip.Prefix) error {
 }
 
 // snoop runs on the reader, and follows the memberships that the stack reports.
-func (s *stack) snoop(ip []byte) { readReport(ip, s.setMember) }
+func (s *stack) snoop(ip []byte) { wire.ReadReport(ip, s.setMember) }
 
 func (s *stack) setMember(group netip.Addr, member bool) {
-	if !group.IsMulticast() || group.IsInterfaceLocalMulticast() || group == allHosts || group == wire.AllNodes {
+	if !group.IsMulticast() || group.IsInterfaceLocalMulticast() || group == wire.AllHosts || group == wire.AllNodes {
 		return
 	}
 	s.mu.Lock()

@@ -36,7 +36,7 @@ func TestAddressesAreReportedOnce(t *testing.T) {
 		t.Error("the loop was not woken")
 	}
 	s.wantEvents(t, host.Event{Kind: host.StateChanged},
-		host.Event{Kind: host.GroupJoined, Group: allHosts}, host.Event{Kind: host.GroupJoined, Group: wire.AllNodes},
+		host.Event{Kind: host.GroupJoined, Group: wire.AllHosts}, host.Event{Kind: host.GroupJoined, Group: wire.AllNodes},
 		addressEvent(host.AddressAdded, "fe80::1/64"))
 
 	must(t, s.stack.AddAddress(prefix("fe80::1/64")))

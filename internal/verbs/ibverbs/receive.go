@@ -213,14 +213,14 @@ func (e *endpoint) receiveDatagram(wc *ibv.Completion) {
 	if !roce {
 		source.LID, source.SL = wire.LID(wc.SourceLID), wc.SL
 	}
+	var to wire.GID
 	if wc.Flags&ibv.CompletionGRH != 0 {
-		var to wire.GID
 		source.GID, to = parseGRH((*[grhLen]byte)(buffer), roce)
 		if source.QPN == e.ud.number && source.GID == e.port.state().gid.GID && to.IsMulticast() {
 			return
 		}
 	}
-	e.batch.Packets = append(e.batch.Packets, verbs.Packet{Data: buffer[grhLen:wc.Length], Source: source})
+	e.batch.Packets = append(e.batch.Packets, verbs.Packet{Data: buffer[grhLen:wc.Length], Source: source, ToGroup: to.IsMulticast()})
 }
 
 // parseGRH reads the 40 bytes before a datagram. For RoCE over IPv4 the IP

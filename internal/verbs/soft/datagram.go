@@ -143,7 +143,7 @@ func (e *endpoint) receiveDatagram(h *roce.Header, payload []byte, from, to neti
 	case toGroup && e.duplicates.isDuplicate(source, h.PSN, to.IsMulticast(), e.now):
 		e.counters.Drop(stats.DropDuplicate)
 	default:
-		e.batch.Packets = append(e.batch.Packets, verbs.Packet{Data: payload, Source: source})
+		e.batch.Packets = append(e.batch.Packets, verbs.Packet{Data: payload, Source: source, ToGroup: toGroup})
 	}
 }
 
