@@ -27,6 +27,8 @@ type Endpoint interface {
 	NewAddress(path Path, qpn wire.QPN) (Address, error)
 	// NewConn makes an RC queue pair in the bound partition.
 	NewConn() (Conn, error)
+	// NewRDMAConn makes one for RDMA, with up to MaxRegion bytes of scratch memory.
+	NewRDMAConn(size int) (RDMAConn, error)
 	// ReadyToAccept reports whether the receiving side of a connection can be
 	// connected without delay. If not, the endpoint has started to register its
 	// receive buffers in the background: ask again soon, or Connect waits for them.

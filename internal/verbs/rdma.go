@@ -1,6 +1,9 @@
 package verbs
 
-import "errors"
+import (
+	"errors"
+	"fmt"
+)
 
 const (
 	// MaxRegion is the most memory that an RDMAConn can have.
@@ -41,4 +44,12 @@ type Region struct {
 // Slice returns n bytes from offset on. Whether they exist is for the owner to say.
 func (r Region) Slice(offset, n int) Region {
 	return Region{Address: r.Address + uint64(offset), Key: r.Key, Len: n}
+}
+
+// CheckRegionLen is the check that an adapter's NewRDMAConn makes of its size.
+func CheckRegionLen(size int) error {
+	if size < 1 || size > MaxRegion {
+		return fmt.Errorf("scratch memory has 1 to %d bytes, not %d", MaxRegion, size)
+	}
+	return nil
 }

@@ -6,6 +6,7 @@ import (
 	"net/netip"
 
 	"ipoibd/internal/verbs"
+	"ipoibd/internal/when"
 	"ipoibd/internal/wire"
 )
 
@@ -18,8 +19,8 @@ const (
 	closed
 )
 
-// conn implements verbs.Conn. Its two directions are independent: the
-// requester sends and takes replies, the responder receives and replies.
+// conn implements verbs.Conn and verbs.RDMAConn. Its two directions are independent:
+// the requester sends and takes replies, the responder receives and replies.
 type conn struct {
 	e       *endpoint
 	state   connState
@@ -33,9 +34,19 @@ type conn struct {
 
 	requester
 	responder
+	scratch *scratch          // nil unless it is for RDMA
+	timer   when.Timer[*conn] // the earliest deadline of either half
 }
 
 func (e *endpoint) NewConn() (verbs.Conn, error) {
+	c, err := e.newConn()
+	if err != nil {
+		return nil, err
+	}
+	return c, nil
+}
+
+func (e *endpoint) newConn() (*conn, error) {
 	if e.closed {
 		return nil, errClosed
 	}
@@ -65,7 +76,7 @@ func (c *conn) Connect(p verbs.ConnParams) error {
 	c.state, c.remote, c.remoteQPN, c.mtu = connected, remote, p.RemoteQPN, p.Path.MTU
 	c.startSending(p)
 	c.e.windows.recall(remote, &c.window, c.e.now)
-	c.expected = p.RecvPSN
+	c.startReceiving(p.RecvPSN)
 	return nil
 }
 
@@ -77,7 +88,24 @@ func (c *conn) touch() {
 }
 
 // awaitsRoom reports whether only a full outbox keeps something from leaving.
-func (c *conn) awaitsRoom() bool { return c.maySend() || c.reply != noReply }
+func (c *conn) awaitsRoom() bool { return c.maySend() || c.reply != noReply || c.owesReadData() }
+
+// armTimer ends a turn that touched the connection.
+func (c *conn) armTimer() {
+	if at := when.Earliest(c.sendDeadline(), c.nakAt); !at.Equal(c.timer.At()) {
+		c.e.timers.Set(&c.timer, c, at)
+	}
+}
+
+func (c *conn) timeOut() {
+	c.touch()
+	if when.Due(c.nakAt, c.e.now) {
+		c.askAgain()
+	}
+	if when.Due(c.retryAt, c.e.now) {
+		c.retry()
+	}
+}
 
 func (c *conn) fail(cause error) {
 	lost := c.Pending()
@@ -99,8 +127,13 @@ func (c *conn) Close() {
 // end frees all that the connection holds. A reply that is owed still leaves,
 // so that the peer does not count delivered messages as lost.
 func (c *conn) end(state connState) {
+	if c.scratch != nil {
+		c.sendReadData()
+		c.scratch.responses = nil
+	}
 	c.sendReply()
 	c.state, c.reply = state, noReply
+	c.takeEarly()
 	c.dropQueue()
 	c.e.timers.Stop(&c.timer)
 	if c.partial != nil {

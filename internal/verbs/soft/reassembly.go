@@ -15,7 +15,8 @@ import (
 const maxLent = 32
 
 // reassembly is the pool of buffers in which messages of several packets are
-// put together. A connection holds one only in the middle of a message.
+// put together. A connection holds one only in the middle of a message, and
+// another while it keeps packets that came early.
 type reassembly struct {
 	memory []byte
 	unused []byte             // the part of memory that is no buffer yet
@@ -38,6 +39,9 @@ func (r *reassembly) init(buffers int) (err error) {
 }
 
 func (r *reassembly) exhausted() bool { return len(r.free) == 0 && len(r.unused) == 0 }
+
+// canSpare reports whether taking a buffer leaves one for a message.
+func (r *reassembly) canSpare() bool { return len(r.free)+len(r.unused)/verbs.BufferLen > 1 }
 
 // mustReclaim reports whether receiving should wait for the next Poll, rather
 // than turn a sender away for want of a buffer that is about to be free.

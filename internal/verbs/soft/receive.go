@@ -59,6 +59,10 @@ func (e *endpoint) receivePacket(h *roce.Header, payload []byte, from, to netip.
 		if c := e.connFor(h, from); c != nil {
 			c.receiveReply(h)
 		}
+	case h.Opcode.IsReadResponse():
+		if c := e.connFor(h, from); c != nil {
+			c.receiveReadData(h, payload)
+		}
 	case h.Opcode == roce.CongestionNotice:
 		e.counters.Add(stats.CongestionNotices, 1)
 		if c := e.conns[h.QPN]; c != nil && c.state == connected && c.remote == from {

@@ -100,6 +100,7 @@ func TestEachDropHasItsReason(t *testing.T) {
 		{sealed(remote, x.addr, build(x.datagram(), 4100)), stats.DropBadTransport},
 		{sealed(remote, x.group.DGID.Addr(), build(send, 8)), stats.DropBadTransport},
 		{damaged, stats.DropBadICRC},
+		{with(send, 8, func(h *roce.Header) { h.Opcode = roce.ReadResponseOnly }), stats.DropBadTransport},
 		{with(x.datagram(), 8, func(h *roce.Header) { h.Opcode = 0x24 }), stats.DropBadTransport},
 		{with(x.datagram(), 8, func(h *roce.Header) { h.PKey = 0x8001 }), stats.DropWrongPKey},
 		{with(x.datagram(), 8, func(h *roce.Header) { h.QKey++ }), stats.DropWrongQKey},
@@ -110,7 +111,7 @@ func TestEachDropHasItsReason(t *testing.T) {
 		{from("10.0.0.8", send), stats.DropUnknownQP},
 		{with(send, 8, func(h *roce.Header) { h.PKey = 0x8001 }), stats.DropWrongPKey},
 		{with(send, 8, func(h *roce.Header) { h.PSN-- }), stats.DropDuplicate},
-		{with(send, 8, func(h *roce.Header) { h.PSN++ }), stats.DropOutOfSequence},
+		{with(send, 8, func(h *roce.Header) { h.PSN += 4 }), stats.DropOutOfSequence},
 		{with(send, 0, func(h *roce.Header) { h.Opcode = roce.Acknowledge }), stats.DropBadTransport}, // of nothing sent
 	} {
 		x.Stats = stats.Set{}
@@ -149,10 +150,18 @@ func TestResponderReplies(t *testing.T) {
 		{100, false, silence, 0, 1},
 		{101, true, roce.ACK, 101, 2},
 		{100, false, roce.ACK, 101, 2},
-		{103, false, roce.NAKSequence, 102, 2},
-		{104, true, silence, 0, 2},
-		{103, false, roce.NAKSequence, 102, 2}, // the sender went back, and lost 102 again
-		{102, true, roce.ACK, 102, 3},
+		{104, true, silence, 0, 2}, // slight reordering is mended
+		{103, false, silence, 0, 2},
+		{102, false, roce.ACK, 104, 5},
+		{106, false, silence, 0, 5},
+		{109, false, roce.NAKSequence, 105, 5}, // too many have overtaken it
+		{111, true, silence, 0, 5},
+		{110, true, silence, 0, 5},
+		{106, false, roce.NAKSequence, 105, 5}, // the sender went back, and lost 105 again
+		{105, true, roce.ACK, 105, 6},
+		{108, true, silence, 0, 6},
+		{108, true, silence, 0, 6},
+		{108, true, roce.NAKSequence, 106, 6}, // it has been missing for too long
 	} {
 		h := x.request(roce.SendOnly, step.psn)
 		h.AckRequest, x.replies = step.ask, nil

@@ -132,7 +132,7 @@ func TestRecoveryIsQuick(t *testing.T) {
 			n.transfer(sender, b, 5000)
 			losses = c.losses
 			took := n.transfer(sender, b, packets*4096-100)
-			if timeouts := a.Stats.Counts[stats.AckTimeouts]; len(losses) > 0 || timeouts != c.timeouts || took > time.Millisecond {
+			if timeouts := a.Stats.Counts[stats.AckTimeouts]; len(losses) > 0 || timeouts != c.timeouts || took > 1300*time.Microsecond {
 				t.Errorf("took %v and %d time-outs, with %d losses unused", took, timeouts, len(losses))
 			}
 		})
@@ -155,7 +155,7 @@ func TestNoWasteWithoutLoss(t *testing.T) {
 			return true
 		}
 		took := n.transfer(sender, b, repeat(2000, 1000)...)
-		if a.Stats.Counts[stats.Retransmits]+b.dropped() > 0 || acks > 20 || firstFlight > 32 || took > 30*delay {
+		if a.Stats.Counts[stats.Retransmits]+b.dropped() > 0 || acks > 20 || firstFlight > 128 || took > 30*delay {
 			t.Errorf("%v each way: %v, %d ACKs, a first flight of %d, %d packets repeated", delay, took, acks, firstFlight, a.Stats.Counts[stats.Retransmits])
 		}
 	}

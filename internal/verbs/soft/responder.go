@@ -22,13 +22,16 @@ var errAbandoned = errors.New("the peer stopped in the middle of a message")
 
 // responder is the receiving half of a connection.
 type responder struct {
-	expected uint32
-	received uint64
-	partial  *buffer       // the message being put together
-	reply    roce.Syndrome // owed at the next Flush
+	expected  uint32
+	completed uint32 // messages and transfers, for the MSN
+	received  uint64
+	partial   *buffer       // the message being put together
+	reply     roce.Syndrome // owed at the next Flush
+	gap
+}
 
-	gap    bool   // a NAK for expected is owed or has left,
-	latest uint32 // and this is the last PSN seen since
+func (r *responder) startReceiving(psn uint32) {
+	r.expected, r.latest, r.tolerance = psn, psn-1, minTolerance
 }
 
 func (c *conn) Received() uint64 { return c.received }
@@ -36,28 +39,46 @@ func (c *conn) Received() uint64 { return c.received }
 func (c *conn) receiveRequest(h *roce.Header, payload []byte) {
 	switch distance := roce.Distance(h.PSN, c.expected); {
 	case distance < 0:
-		c.e.counters.Drop(stats.DropDuplicate)
-		if c.reply == noReply {
-			c.owe(roce.ACK)
-		}
+		c.receiveDuplicate(h)
 	case distance > 0:
-		c.e.counters.Drop(stats.DropOutOfSequence)
-		// One NAK for each pass of the sender's. A PSN that does not rise shows a
-		// new pass, in which the missing packet was lost again, or a probe.
-		if !c.gap || roce.Distance(h.PSN, c.latest) <= 0 {
-			c.owe(roce.NAKSequence)
+		c.receiveEarly(h, payload, distance)
+	default:
+		if c.scratch != nil {
+			c.serve(h, payload)
+		} else {
+			c.receiveSend(h, payload)
 		}
-		c.gap, c.latest = true, h.PSN
+		c.closeGap()
+	}
+}
+
+func (c *conn) receiveDuplicate(h *roce.Header) {
+	c.e.counters.Drop(stats.DropDuplicate)
+	switch {
+	case h.Opcode == roce.ReadRequest && c.scratch != nil && !c.sends:
+		c.readAgain(h)
+	case c.reply == noReply:
+		c.owe(roce.ACK)
+	}
+}
+
+func (c *conn) receiveSend(h *roce.Header, payload []byte) {
+	switch {
 	case !c.fits(h.Opcode, len(payload)):
-		c.e.counters.Drop(stats.DropBadTransport)
-		c.reply = roce.NAKInvalidRequest
-		c.fail(fmt.Errorf("the peer sent an invalid request: opcode 0x%02x with %d bytes", uint8(h.Opcode), len(payload)))
+		c.refuseInvalid(h, payload)
 	case h.Opcode == roce.SendFirst && !c.takeBuffer():
 		c.e.counters.Drop(stats.DropNoReceiveBuffer)
 		c.owe(notReady)
-		c.gap, c.latest = true, h.PSN
+		c.refusing, c.latest = true, h.PSN
+	case h.Opcode == roce.SendOnly:
+		c.accept(h, true)
+		c.deliver(payload)
 	default:
-		c.accept(h, payload)
+		c.partial.data = append(c.partial.data, payload...)
+		if c.accept(h, h.Opcode == roce.SendLast); h.Opcode == roce.SendLast {
+			c.deliver(c.e.buffers.lend(c.partial))
+			c.partial = nil
+		}
 	}
 }
 
@@ -92,21 +113,32 @@ func (c *conn) takeBuffer() bool {
 	return true
 }
 
-func (c *conn) accept(h *roce.Header, payload []byte) {
+// accept steps past the expected packet, which may be the last of its message.
+func (c *conn) accept(h *roce.Header, last bool) {
 	c.expected++
-	c.gap = false
+	c.refusing = false
+	if last {
+		c.completed++
+	}
 	if h.AckRequest || c.reply != noReply {
 		c.owe(roce.ACK)
 	}
-	if h.Opcode != roce.SendOnly {
-		c.partial.data = append(c.partial.data, payload...)
-		if h.Opcode != roce.SendLast {
-			return
-		}
-		payload, c.partial = c.e.buffers.lend(c.partial), nil
-	}
+}
+
+func (c *conn) deliver(message []byte) {
 	c.received++
-	c.e.batch.Packets = append(c.e.batch.Packets, verbs.Packet{Data: payload, Connected: true, Conn: c})
+	c.e.batch.Packets = append(c.e.batch.Packets, verbs.Packet{Data: message, Connected: true, Conn: c})
+}
+
+// refuse answers the expected packet with a NAK that ends the connection.
+func (c *conn) refuse(nak roce.Syndrome, cause error) {
+	c.e.counters.Drop(stats.DropBadTransport)
+	c.reply = nak
+	c.fail(cause)
+}
+
+func (c *conn) refuseInvalid(h *roce.Header, payload []byte) {
+	c.refuse(roce.NAKInvalidRequest, fmt.Errorf("the peer sent an invalid request: opcode 0x%02x with %d bytes", uint8(h.Opcode), len(payload)))
 }
 
 // owe replaces the reply that is owed: each covers all that came before it.
@@ -115,13 +147,14 @@ func (c *conn) owe(reply roce.Syndrome) {
 	c.touch()
 }
 
+// sendReply lets no ACK overtake a READ's data, which would say that it was lost.
 func (c *conn) sendReply() {
-	if c.reply == noReply {
+	if c.sendReadData(); c.reply == noReply || c.owesReadData() {
 		return
 	}
 	h := roce.Header{
 		Opcode: roce.Acknowledge, PKey: c.pkey, QPN: c.remoteQPN, PSN: c.expected,
-		Syndrome: c.reply, MSN: uint32(c.received),
+		Syndrome: c.reply, MSN: c.completed,
 	}
 	if c.reply == roce.ACK {
 		h.PSN--

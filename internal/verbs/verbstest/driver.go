@@ -190,6 +190,12 @@ func (d *Driver) Connect(from, to *Node, there, back verbs.Path, psn uint32) (se
 	must(d.t, "making a queue pair", err)
 	receiver, err = to.NewConn()
 	must(d.t, "making a queue pair", err)
+	d.join(sender, receiver, there, back, psn)
+	return sender, receiver
+}
+
+func (d *Driver) join(sender, receiver verbs.Conn, there, back verbs.Path, psn uint32) {
+	d.t.Helper()
 	const reversePSN = 0x123456
 	params := verbs.ConnParams{Retries: 6, RNRRetries: 7, AckTimeout: 17}
 	params.Path, params.RemoteQPN, params.SendPSN, params.RecvPSN = back, sender.QPN(), reversePSN, psn
@@ -197,7 +203,6 @@ func (d *Driver) Connect(from, to *Node, there, back verbs.Path, psn uint32) (se
 	params.Path, params.RemoteQPN, params.SendPSN, params.RecvPSN = there, receiver.QPN(), psn, reversePSN
 	params.Sends = true
 	must(d.t, "connecting the sender", sender.Connect(params))
-	return sender, receiver
 }
 
 // Message returns size bytes that depend on number.

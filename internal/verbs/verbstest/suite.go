@@ -31,12 +31,21 @@ type Setup struct {
 	Virtual bool
 }
 
+type test struct {
+	name string
+	run  func(*pair)
+}
+
+var rdmaTests = []test{
+	{"WriteAndRead", testWriteAndRead},
+	{"ReadsSeeWrites", testReadsSeeWrites},
+	{"AccessDenied", testAccessDenied},
+	{"OnlyRespondersAreOpen", testOnlyRespondersAreOpen},
+}
+
 // Run runs the suite. It calls setUp in each subtest, on that subtest's goroutine.
 func Run(t *testing.T, setUp func(*testing.T) Setup) {
-	for _, test := range []struct {
-		name string
-		run  func(*pair)
-	}{
+	run(t, setUp, []test{
 		{"PortInfo", testPortInfo},
 		{"DatagramSizes", testDatagramSizes},
 		{"DatagramsFromBuffer", testDatagramsFromBuffer},
@@ -53,7 +62,15 @@ func Run(t *testing.T, setUp func(*testing.T) Setup) {
 		{"StalledConnection", testStalledConnection},
 		{"DeadPeer", testDeadPeer},
 		{"QueuePairsAreFreed", testQueuePairsAreFreed},
-	} {
+	})
+	RunRDMA(t, setUp)
+}
+
+// RunRDMA runs the part of the suite that is about RDMA. A is the requester.
+func RunRDMA(t *testing.T, setUp func(*testing.T) Setup) { run(t, setUp, rdmaTests) }
+
+func run(t *testing.T, setUp func(*testing.T) Setup, tests []test) {
+	for _, test := range tests {
 		t.Run(test.name, func(t *testing.T) { test.run(newPair(t, setUp(t))) })
 	}
 }

@@ -20,59 +20,18 @@ const (
 	// MinMTU and MaxMTU bound the path MTU, which is a power of two.
 	MinMTU, MaxMTU = 256, 4096
 	// MaxLen is the size of the longest packet.
-	MaxLen = bthLen + dethLen + MaxMTU + icrcLen
+	MaxLen = bthLen + rethLen + MaxMTU + icrcLen
 
 	bthLen  = 12
 	dethLen = 8
 	aethLen = 4
+	rethLen = 16
 	icrcLen = 4
 
 	// migrated is the MigReq bit, which a queue pair with one path always sets.
 	migrated = 0x40
 	mask24   = 1<<24 - 1
 )
-
-// Opcode is a packet's transport and operation.
-type Opcode uint8
-
-const (
-	SendFirst        Opcode = 0x00
-	SendMiddle       Opcode = 0x01
-	SendLast         Opcode = 0x02
-	SendOnly         Opcode = 0x04
-	Acknowledge      Opcode = 0x11
-	Datagram         Opcode = 0x64
-	CongestionNotice Opcode = 0x81
-
-	firstResponse, lastResponse Opcode = 0x0d, 0x12
-	lastRC                      Opcode = 0x1f
-)
-
-// SendOpcode returns the opcode of an RC SEND packet, by its place in its message.
-func SendOpcode(first, last bool) Opcode {
-	switch {
-	case first && last:
-		return SendOnly
-	case first:
-		return SendFirst
-	case last:
-		return SendLast
-	}
-	return SendMiddle
-}
-
-// IsRequest reports whether an RC responder is to act on the packet.
-func (o Opcode) IsRequest() bool { return o < firstResponse || o > lastResponse && o <= lastRC }
-
-func (o Opcode) headerLen() int {
-	switch o {
-	case Datagram:
-		return bthLen + dethLen
-	case Acknowledge:
-		return bthLen + aethLen
-	}
-	return bthLen
-}
 
 // Syndrome is what an acknowledgement says.
 type Syndrome uint8
@@ -120,9 +79,13 @@ type Header struct {
 	QKey      uint32
 	SourceQPN wire.QPN
 
-	// Acknowledge only.
+	// Acknowledge, and a READ's response but for its middle packets.
 	Syndrome Syndrome
 	MSN      uint32
+
+	// ReadRequest, and the first packet of a WRITE.
+	Address     uint64
+	Key, Length uint32
 }
 
 // Len returns the size of a packet with this header and n bytes of payload.
@@ -138,11 +101,14 @@ func (h *Header) Put(packet, head, body []byte) {
 		sequence |= 1 << 31
 	}
 	be.PutUint32(packet[8:], sequence)
-	switch h.Opcode {
-	case Datagram:
+	switch h.Opcode.extension() {
+	case dethLen:
 		be.PutUint64(packet[bthLen:], uint64(h.QKey)<<32|uint64(h.SourceQPN&mask24))
-	case Acknowledge:
+	case aethLen:
 		be.PutUint32(packet[bthLen:], uint32(h.Syndrome)<<24|h.MSN&mask24)
+	case rethLen:
+		be.PutUint64(packet[bthLen:], h.Address)
+		be.PutUint64(packet[bthLen+8:], uint64(h.Key)<<32|uint64(h.Length))
 	}
 	rest := packet[h.Opcode.headerLen():]
 	if len(head) > 0 {
@@ -155,7 +121,7 @@ func (h *Header) Put(packet, head, body []byte) {
 // Parse reads a packet's headers into h and returns its payload. It does not
 // check the ICRC. Extension headers of other opcodes count as payload.
 func (h *Header) Parse(packet []byte) (payload []byte, ok bool) {
-	if len(packet) < bthLen+icrcLen || len(packet) > MaxLen || len(packet)%4 != 0 || packet[1]&0x0f != 0 {
+	if len(packet) < bthLen+icrcLen || len(packet)%4 != 0 || packet[1]&0x0f != 0 {
 		return nil, false
 	}
 	*h = Header{
@@ -166,14 +132,16 @@ func (h *Header) Parse(packet []byte) (payload []byte, ok bool) {
 		PSN:        be.Uint32(packet[8:]) & mask24,
 	}
 	start, end := h.Opcode.headerLen(), len(packet)-icrcLen-int(packet[1]>>4&3)
-	if end < start {
+	if end < start || end-start > MaxMTU {
 		return nil, false
 	}
-	switch h.Opcode {
-	case Datagram:
+	switch h.Opcode.extension() {
+	case dethLen:
 		h.QKey, h.SourceQPN = be.Uint32(packet[bthLen:]), wire.QPN(be.Uint32(packet[bthLen+4:])&mask24)
-	case Acknowledge:
+	case aethLen:
 		h.Syndrome, h.MSN = Syndrome(packet[bthLen]), be.Uint32(packet[bthLen:])&mask24
+	case rethLen:
+		h.Address, h.Key, h.Length = be.Uint64(packet[bthLen:]), be.Uint32(packet[bthLen+8:]), be.Uint32(packet[bthLen+12:])
 	}
 	return packet[start:end:end], true
 }

@@ -109,7 +109,7 @@ func TestRNRWait(t *testing.T) {
 }
 
 func FuzzParse(f *testing.F) {
-	for _, h := range []Header{{Opcode: Datagram, QKey: 1, SourceQPN: 2}, {Opcode: Acknowledge, Syndrome: ACK}, {Opcode: SendLast, AckRequest: true}} {
+	for _, h := range []Header{{Opcode: Datagram, QKey: 1, SourceQPN: 2}, {Opcode: Acknowledge, Syndrome: ACK}, {Opcode: SendLast, AckRequest: true}, {Opcode: WriteOnly, Address: 1, Key: 2, Length: 3}} {
 		packet := make([]byte, h.Len(3))
 		h.Put(packet, []byte{1}, []byte{2, 3})
 		f.Add(packet)

@@ -1,0 +1,112 @@
+package soft
+
+import (
+	"slices"
+	"time"
+
+	"ipoibd/internal/stats"
+	"ipoibd/internal/verbs/soft/roce"
+)
+
+const (
+	// The tolerance is how many packets may overtake one before it counts as lost.
+	// It starts low, because waiting delays the repair of every true loss.
+	minTolerance = 3
+	maxTolerance = 64
+	// patience is the wait for a missing packet, for each packet of tolerance.
+	patience = 80 * time.Microsecond
+)
+
+// gap is the responder's state while the expected packet is missing. At first it
+// keeps the later ones, since a NAK costs the sender a whole window. After the NAK
+// it discards them, as any responder does.
+type gap struct {
+	tolerance int
+	early     []earlyPacket // in the order of their PSNs
+	shelf     *buffer       // holds their payloads
+	nakAt     time.Time     // when the wait ends; zero if nothing is kept
+
+	refusing bool   // a NAK for the expected PSN is owed or has left
+	latest   uint32 // the last PSN discarded
+}
+
+type earlyPacket struct {
+	roce.Header
+	payload []byte
+}
+
+func (c *conn) receiveEarly(h *roce.Header, payload []byte, distance int) {
+	rise := roce.Distance(h.PSN, c.latest)
+	switch {
+	case c.refusing:
+		// One NAK for each pass of the sender's. A PSN that repeats, or falls further
+		// than reordering explains, shows a probe or a new pass that lost it again.
+		if rise == 0 || rise < -c.tolerance || rise < 0 && distance == 1 {
+			c.owe(roce.NAKSequence)
+		}
+	case rise == 1:
+		// The pass that we refused goes on, so the packet that it lacked was only late.
+		c.askAgain()
+		c.tolerance = min(4*c.tolerance, maxTolerance)
+	case distance <= c.tolerance && c.keep(h, payload):
+		return
+	default:
+		c.askAgain()
+	}
+	c.e.counters.Drop(stats.DropOutOfSequence)
+	c.latest = h.PSN
+}
+
+// keep reports false if there is no room for the packet.
+func (c *conn) keep(h *roce.Header, payload []byte) bool {
+	if c.shelf == nil {
+		if !c.e.buffers.canSpare() {
+			return false
+		}
+		c.shelf = c.e.buffers.take(c, c.e.now)
+		c.nakAt = c.e.now.Add(time.Duration(c.tolerance) * patience)
+		c.touch()
+	}
+	i, repeated := slices.BinarySearchFunc(c.early, h.PSN, func(p earlyPacket, psn uint32) int { return roce.Distance(p.PSN, psn) })
+	used := len(c.shelf.data)
+	switch {
+	case repeated:
+		c.e.counters.Drop(stats.DropDuplicate)
+	case used+len(payload) > cap(c.shelf.data):
+		return false
+	default:
+		c.shelf.data = append(c.shelf.data, payload...)
+		c.early = slices.Insert(c.early, i, earlyPacket{*h, slices.Clip(c.shelf.data[used:])})
+	}
+	return true
+}
+
+// takeEarly ends the wait. The packets are valid until the next Poll.
+func (c *conn) takeEarly() []earlyPacket {
+	early := c.early
+	if c.shelf != nil {
+		c.e.buffers.lend(c.shelf)
+		c.early, c.shelf, c.nakAt = early[:0], nil, time.Time{}
+		c.touch()
+	}
+	return early
+}
+
+// closeGap follows the expected packet with those that overtook it. Any that are
+// still early are kept anew, in places of the slice that the loop has passed.
+func (c *conn) closeGap() {
+	early := c.takeEarly()
+	for i := 0; i < len(early) && c.state == connected; i++ {
+		c.receiveRequest(&early[i].Header, early[i].payload)
+	}
+}
+
+// askAgain gives the expected packet up for lost.
+func (c *conn) askAgain() {
+	for _, p := range c.takeEarly() {
+		c.e.counters.Drop(stats.DropOutOfSequence)
+		c.latest = p.PSN
+	}
+	c.refusing, c.tolerance = true, max(c.tolerance-1, minTolerance)
+	c.owe(roce.NAKSequence)
+}

@@ -1,0 +1,93 @@
+//go:build lab
+
+package lab
+
+import (
+	"bytes"
+	"testing"
+	"time"
+
+	"ipoibd/internal/stats"
+	"ipoibd/internal/verbs"
+	"ipoibd/internal/verbs/ibverbs"
+	"ipoibd/internal/verbs/soft"
+	"ipoibd/internal/verbs/soft/underlay"
+	"ipoibd/internal/verbs/verbstest"
+	"ipoibd/internal/wire"
+)
+
+// TestEmbeddedAgainstRxe has each be the other's requester. Linux's rxe holds the
+// RoCE port of its namespace, so the embedded adapter gets one of its own.
+func TestEmbeddedAgainstRxe(t *testing.T) {
+	SharedRoCE.Run(t, func(t *testing.T) {
+		far := &machine{netns: "embedded"}
+		far.addNamespace(t)
+		guestRoot.ip(t, "link add near type veth peer name far netns embedded\naddress add 198.51.100.1/24 dev near\nlink set near up")
+		far.ip(t, "address add 198.51.100.2/24 dev far\nlink set far up")
+		Shell(t, "rdma link add rxe2 type rxe netdev near; ping -c 1 -w 30 198.51.100.2")
+		defer Shell(t, "rdma link delete rxe2; ip link delete near")
+
+		var embedded verbs.Port
+		far.inside(t, func() error {
+			link, err := underlay.Open("far", underlay.Options{})
+			if err == nil {
+				embedded = soft.New(link)
+			}
+			return err
+		})
+		defer embedded.Close()
+		rxe := must(ibverbs.Open("rxe2"))
+		defer rxe.Close()
+		toRxe, toEmbedded := verbs.Path{DGID: gid("198.51.100.1"), MTU: 1024}, verbs.Path{DGID: gid("198.51.100.2"), MTU: 1024}
+		setups := map[string]verbstest.Setup{
+			"ToRxe":   {A: embedded, B: rxe, AToB: toRxe, BToA: toEmbedded},
+			"FromRxe": {A: rxe, B: embedded, AToB: toEmbedded, BToA: toRxe},
+		}
+		for name, s := range setups {
+			t.Run(name, func(t *testing.T) { verbstest.RunRDMA(t, func(*testing.T) verbstest.Setup { return s }) })
+		}
+
+		const faults = "netem delay 1ms loss 1% duplicate 1% reorder 2%"
+		Shell(t, "tc qdisc add dev near root %[1]s; tc -n embedded qdisc add dev far root %[1]s", faults)
+		Shell(t, "ip -n embedded link set far gso_max_segs 1") // so that a fault takes a packet, not a train
+		for name, s := range setups {
+			t.Run(name+"WithFaults", func(t *testing.T) { testRoughCable(t, s) })
+		}
+	})
+}
+
+func testRoughCable(t *testing.T, s verbstest.Setup) {
+	const size, messages = 300_000, 30
+	d := verbstest.NewDriver(t, false)
+	a, b := d.Open(s.A, verbs.Config{}), d.Open(s.B, verbs.Config{})
+	check(t, a.Bind(wire.DefaultPKey, wire.DefaultQKey))
+	check(t, b.Bind(wire.DefaultPKey, wire.DefaultQKey))
+	start := time.Now()
+
+	requester, responder := d.ConnectRDMA(a, b, s.AToB, s.BToA, 1, 2*size)
+	copy(requester.Memory(), verbstest.Message(1, size))
+	requester.Write(0, responder.Region().Slice(0, size))
+	requester.Read(size, responder.Region().Slice(0, size))
+	d.Until("a WRITE and a READ", func() bool { return requester.Pending() == 0 })
+	if !bytes.Equal(requester.Memory()[size:], verbstest.Message(1, size)) {
+		t.Errorf("the READ did not bring what the WRITE took; failure: %v", a.Failure(requester))
+	}
+
+	sender, _ := d.Connect(a, b, s.AToB, s.BToA, 1)
+	sent := 0
+	d.Until("the messages", func() bool {
+		for sent < messages && sender.Send(nil, verbstest.Message(sent, size/messages)) {
+			sent++
+		}
+		return len(b.Packets) == messages || a.Failure(sender) != nil
+	})
+	for i := range messages {
+		if i >= len(b.Packets) || !bytes.Equal(b.Packets[i].Data, verbstest.Message(i, size/messages)) {
+			t.Fatalf("message %d is not the one sent; failure: %v", i, a.Failure(sender))
+		}
+	}
+	repeated := a.Stats.Counts[stats.Retransmits] + b.Stats.Counts[stats.Retransmits] + b.Stats.Drops[stats.DropOutOfSequence]
+	if t.Logf("%v, with %d packets repeated or out of sequence", time.Since(start), repeated); repeated == 0 {
+		t.Error("nothing was lost, so nothing was tested")
+	}
+}
