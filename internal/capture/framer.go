@@ -80,7 +80,7 @@ func opcode(connected, first, last bool) roce.Opcode {
 	if !connected {
 		return roce.Datagram
 	}
-	return roce.SendOpcode(first, last)
+	return roce.Send.Opcode(first, last)
 }
 
 // transport returns a packet from its BTH on, with room for the ICRC at its end.

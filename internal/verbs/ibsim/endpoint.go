@@ -77,7 +77,7 @@ func (e *endpoint) Poll(ready uint, now time.Time) *verbs.Batch {
 	e.takeAnswers(now)
 	for _, event := range got.Events {
 		if event.Conn != nil {
-			event.Conn = e.conns[event.Conn.QPN()]
+			event.Conn = e.conns[event.Conn.QPN()].public
 		}
 		e.batch.Events = append(e.batch.Events, event)
 	}
@@ -94,9 +94,10 @@ func (e *endpoint) Close() error {
 // conn implements verbs.Conn.
 type conn struct {
 	verbs.Conn
-	e    *endpoint
-	path verbs.Path
-	far  *endpoint // nil until connected, or if the path led to no such queue pair
+	e      *endpoint
+	public verbs.Conn // as the caller knows it
+	path   verbs.Path
+	far    *endpoint // nil until connected, or if the path led to no such queue pair
 }
 
 func (e *endpoint) NewConn() (verbs.Conn, error) {
@@ -105,7 +106,7 @@ func (e *endpoint) NewConn() (verbs.Conn, error) {
 		return nil, err
 	}
 	c := &conn{Conn: embedded, e: e}
-	e.conns[c.QPN()] = c
+	c.public, e.conns[c.QPN()] = c, c
 	return c, nil
 }
 

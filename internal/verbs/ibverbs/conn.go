@@ -32,7 +32,8 @@ type conn struct {
 	share    slab.Share
 	ring     *ring // nil with an SRQ, and on the sending side
 	received uint64
-	dial     *dial // nil unless the kernel makes the handshake
+	dial     *dial    // nil unless the kernel makes the handshake
+	scratch  *scratch // nil unless it is for RDMA
 
 	connected, sends bool
 	closed           bool
@@ -50,12 +51,16 @@ func (e *endpoint) NewConn() (verbs.Conn, error) {
 	return c, nil
 }
 
-func (e *endpoint) newConn() (*conn, error) {
-	if e.dead != nil {
-		return nil, e.dead
+func (e *endpoint) canConnect() error {
+	if e.dead == nil && !e.ud.bound {
+		return errors.New("the endpoint is in no partition")
 	}
-	if !e.ud.bound {
-		return nil, errors.New("the endpoint is in no partition")
+	return e.dead
+}
+
+func (e *endpoint) newConn() (*conn, error) {
+	if err := e.canConnect(); err != nil {
+		return nil, err
 	}
 	qp, inline, err := e.device.NewInlineQP(ibv.QPInitAttr{
 		Type:       ibv.TypeRC,
@@ -69,8 +74,7 @@ func (e *endpoint) newConn() (*conn, error) {
 		MaxRecvSGE: uint32(min(e.sizes.connReceives, 1)),
 	})
 	if err == nil {
-		attr := ibv.QPAttr{State: ibv.StateInit, PKeyIndex: e.ud.pkeyIndex, Port: uint8(e.port.number)}
-		err = qp.Modify(attr, ibv.SetPKeyIndex|ibv.SetPort|ibv.SetAccess)
+		err = e.initialize(qp)
 	}
 	if err != nil {
 		_ = qp.Destroy()
@@ -82,9 +86,17 @@ func (e *endpoint) newConn() (*conn, error) {
 	return c, nil
 }
 
+func (e *endpoint) initialize(qp ibv.QP) error {
+	attr := ibv.QPAttr{State: ibv.StateInit, PKeyIndex: e.ud.pkeyIndex, Port: uint8(e.port.number)}
+	return qp.Modify(attr, ibv.SetPKeyIndex|ibv.SetPort|ibv.SetAccess)
+}
+
 func (c *conn) QPN() wire.QPN { return c.number }
 
 func (c *conn) Received() uint64 { return c.received }
+
+// Retransmits is 0, because an adapter counts them only for a whole port.
+func (c *conn) Retransmits() uint64 { return 0 }
 
 func (c *conn) Connect(p verbs.ConnParams) error {
 	e := c.e
@@ -104,7 +116,7 @@ func (c *conn) Connect(p verbs.ConnParams) error {
 	if err := e.checkNextHop(p.Path.DGID); err != nil {
 		return fmt.Errorf("%s cannot connect to %s: %w", e.port, p.Path.DGID, err)
 	}
-	if !p.Sends {
+	if !p.Sends && c.scratch == nil {
 		if err := c.provideBuffers(); err != nil {
 			return err
 		}
@@ -124,7 +136,8 @@ func (c *conn) Connect(p verbs.ConnParams) error {
 	if attr.RNRRetries == endlessRetries {
 		attr.MinRNRTimer = shortRNRTimer
 	}
-	err = c.qp.Modify(attr, ibv.SetAddress|ibv.SetPathMTU|ibv.SetRemoteQPN|ibv.SetRecvPSN|ibv.SetMaxPeerReads|ibv.SetMinRNRTimer)
+	forRDMA := c.scratch.prepare(&attr, p.Sends)
+	err = c.qp.Modify(attr, forRDMA|ibv.SetAddress|ibv.SetPathMTU|ibv.SetRemoteQPN|ibv.SetRecvPSN|ibv.SetMaxPeerReads|ibv.SetMinRNRTimer)
 	if err == nil {
 		c.connected = true
 		attr.State = ibv.StateRTS
@@ -157,7 +170,7 @@ func (c *conn) provideBuffers() (err error) {
 
 func (c *conn) Send(head, body []byte) bool {
 	e := c.e
-	if !c.sends || c.broken || e.dead != nil {
+	if !c.sends || c.broken || e.dead != nil || c.scratch != nil {
 		return false
 	}
 	if len(head)+len(body) > wire.MaxMessage {
@@ -203,8 +216,8 @@ func (c *conn) stop() {
 	if c.ring != nil {
 		c.ring.stopped = true
 	}
-	for range c.length {
-		c.e.stats.Drop(stats.DropConnectionLost)
+	if c.scratch == nil {
+		c.e.stats.Drops[stats.DropConnectionLost] += uint64(c.length)
 	}
 	c.e.releaseUnposted(&c.sendQueue)
 	// If this fails the device is gone, and drainLimit ends the wait.

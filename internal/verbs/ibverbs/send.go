@@ -115,12 +115,16 @@ func (e *endpoint) Flush(now time.Time) {
 	e.dirty = e.dirty[:0]
 }
 
+func (e *endpoint) number(r *request) {
+	e.serial = max(e.serial+1, 1)
+	r.wrID = uint64(e.serial)<<32 | uint64(r.ID)
+}
+
 // post hands the adapter one list of a queue's waiting requests.
 func (e *endpoint) post(q *sendQueue) {
 	sends, bytes := 0, 0
 	for r := q.unposted; r != nil && !e.sendList.Full(); r = r.next {
-		e.serial = max(e.serial+1, 1)
-		r.wrID = uint64(e.serial)<<32 | uint64(r.ID)
+		e.number(r)
 		q.unposted = r.next
 		wr := e.addTo(e.sendList, &r.Message)
 		wr.ID = r.wrID
@@ -196,7 +200,7 @@ func (e *endpoint) completeSend(wc *ibv.Completion) {
 	}
 	if wc.Status != ibv.Success {
 		if q.conn != nil {
-			q.conn.fail(fmt.Errorf("a send failed: %s", wc.Status))
+			q.conn.fail(sendError(wc.Status))
 		} else {
 			e.stats.Drop(stats.DropSendFailed)
 			e.ud.sendFailed = true

@@ -79,7 +79,7 @@ func (e *endpoint) destroyDrained() {
 
 func (c *conn) destroy() error {
 	e := c.e
-	err := c.qp.Destroy()
+	err := errors.Join(c.qp.Destroy(), c.scratch.free())
 	c.qp, c.broken = 0, true
 	for c.first != nil {
 		e.retire(&c.sendQueue)

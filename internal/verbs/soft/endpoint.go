@@ -63,7 +63,7 @@ type endpoint struct {
 	timers   when.Queue[*conn]
 	windows  pastWindows
 	memory   *slab.Pool
-	messages []*message // by slab.ID, so that a connection needs no queue of its own
+	messages []*message // unused ones, for any connection's queue
 	buffers  reassembly
 
 	out     outbox

@@ -37,9 +37,12 @@ type context struct { // struct ibv_context, prefix
 }
 
 type memoryRegion struct { // struct ibv_mr, prefix
-	_    [4]uintptr
-	_    uint32
-	lkey uint32 // lkey
+	_       [2]uintptr
+	address uintptr // addr
+	_       uintptr
+	_       uint32
+	lkey    uint32 // lkey
+	rkey    uint32 // rkey
 }
 
 type compChannel struct { // struct ibv_comp_channel, prefix
@@ -142,9 +145,10 @@ type Status uint32
 
 // Values of Completion's fields.
 const (
-	Success       Status = 0 // IBV_WC_SUCCESS
-	Flushed       Status = 5 // IBV_WC_WR_FLUSH_ERR
-	CompletionGRH        = 1 // IBV_WC_GRH
+	Success           Status = 0  // IBV_WC_SUCCESS
+	Flushed           Status = 5  // IBV_WC_WR_FLUSH_ERR
+	RemoteAccessError Status = 10 // IBV_WC_REM_ACCESS_ERR
+	CompletionGRH            = 1  // IBV_WC_GRH
 )
 
 // AddressAttr describes a destination port.
@@ -200,27 +204,30 @@ const (
 
 // QPAttr holds the attributes that ModifyQP can set.
 type QPAttr struct { // struct ibv_qp_attr
-	State       uint32 // qp_state
-	_           uint32
-	PathMTU     uint32 // path_mtu
-	_           uint32
-	QKey        uint32 // qkey
-	RecvPSN     uint32 // rq_psn
-	SendPSN     uint32 // sq_psn
-	RemoteQPN   uint32 // dest_qp_num
-	_           [6]uint32
-	Address     AddressAttr // ah_attr
-	_           AddressAttr
-	PKeyIndex   uint16 // pkey_index
-	_           uint16
-	_           [4]uint8
-	MinRNRTimer uint8 // min_rnr_timer
-	Port        uint8 // port_num
-	Timeout     uint8 // timeout
-	Retries     uint8 // retry_cnt
-	RNRRetries  uint8 // rnr_retry
-	_           [2]uint8
-	_           uint32
+	State        uint32 // qp_state
+	_            uint32
+	PathMTU      uint32 // path_mtu
+	_            uint32
+	QKey         uint32 // qkey
+	RecvPSN      uint32 // rq_psn
+	SendPSN      uint32 // sq_psn
+	RemoteQPN    uint32 // dest_qp_num
+	Access       uint32 // qp_access_flags
+	_            [5]uint32
+	Address      AddressAttr // ah_attr
+	_            AddressAttr
+	PKeyIndex    uint16 // pkey_index
+	_            uint16
+	_            [2]uint8
+	MaxReads     uint8 // max_rd_atomic
+	MaxPeerReads uint8 // max_dest_rd_atomic
+	MinRNRTimer  uint8 // min_rnr_timer
+	Port         uint8 // port_num
+	Timeout      uint8 // timeout
+	Retries      uint8 // retry_cnt
+	RNRRetries   uint8 // rnr_retry
+	_            [2]uint8
+	_            uint32
 }
 
 // Bits of ModifyQP's mask.
@@ -264,6 +271,21 @@ type SendWR struct { // struct ibv_send_wr
 	RemoteQKey uint32 // wr.ud.remote_qkey
 	_          [9]uint64
 }
+
+type transferWR struct { // struct ibv_send_wr, prefix
+	_       [5]uint64
+	address uint64 // wr.rdma.remote_addr
+	key     uint32 // wr.rdma.rkey
+}
+
+// Opcodes of a Transfer, and what a queue pair may allow its peer.
+const (
+	Write = 0 // IBV_WR_RDMA_WRITE
+	Read  = 4 // IBV_WR_RDMA_READ
+
+	AccessRemoteWrite = 2 // IBV_ACCESS_REMOTE_WRITE
+	AccessRemoteRead  = 4 // IBV_ACCESS_REMOTE_READ
+)
 
 type recvWR struct { // struct ibv_recv_wr
 	id       uint64  // wr_id

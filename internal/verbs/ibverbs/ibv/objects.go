@@ -110,12 +110,14 @@ func (d *Device) NextEvent() (Event, error) {
 }
 
 // Register pins memory, which must lie outside Go's heap. Peers get no access.
-func (d *Device) Register(memory []byte) (MR, error) {
+func (d *Device) Register(memory []byte) (MR, error) { return register(d.pd, memory, accessLocalWrite) }
+
+func register(pd uintptr, memory []byte, access uintptr) (MR, error) {
 	// A child process must not take pinned pages away from the adapter.
 	if err := unix.Madvise(memory, unix.MADV_DONTFORK); err != nil {
 		return 0, err
 	}
-	mr, err := lib.regMR.create(d.pd, addressOf(memory), uintptr(len(memory)), accessLocalWrite)
+	mr, err := lib.regMR.create(pd, addressOf(memory), uintptr(len(memory)), access)
 	return MR(mr), err
 }
 
