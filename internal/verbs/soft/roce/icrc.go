@@ -79,6 +79,9 @@ func (c *ICRC) sum(packet []byte, id uint16) uint32 {
 // with their variant fields set to ones, and the packet from its BTH through its
 // padding. This part is the same on InfiniBand and on RoCE.
 func ExtendICRC(crc uint32, packet []byte) uint32 {
+	if canFold && len(packet) >= foldLen {
+		return ^foldICRC(^crc, packet, &factors)
+	}
 	// Switches may set the congestion bits of byte 4, so it counts as ones.
 	register := addWord(^crc, le.Uint32(packet))
 	register = addWord(register, le.Uint32(packet[4:])|0xff)
@@ -123,6 +126,14 @@ func timesX(p uint32) uint32 { return p>>1 ^ crc32.IEEE&-(p&1) }
 
 func overX(p uint32) uint32 { return (p^crc32.IEEE&-(p>>31))<<1 | p>>31 }
 
+func powerOfX(exponent int) uint32 {
+	p := uint32(one)
+	for range exponent {
+		p = timesX(p)
+	}
+	return p
+}
+
 func multiply(a, b uint32) (product uint32) {
 	for ; a != 0; a, b = a<<1, timesX(b) {
 		product ^= b & -(a >> 31)
@@ -136,10 +147,7 @@ var wordEffect, idEffect = effects(4), effects(fromID)
 
 // effects tabulates the four bytes that start the given distance before the end.
 func effects(distance int) (effect [4][256]uint32) {
-	shift := uint32(one)
-	for range 8 * distance {
-		shift = timesX(shift)
-	}
+	shift := powerOfX(8 * distance)
 	for i := range effect {
 		for value := range uint32(256) {
 			effect[i][value] = multiply(value<<(8*i), shift)
