@@ -107,7 +107,9 @@ func (a *address) send(head, body []byte, control bool) bool {
 	if a.qpn == wire.MulticastQPN {
 		psn = &e.groupPSN
 	}
-	h := roce.Header{Opcode: roce.Datagram, PKey: e.pkey, QPN: a.qpn, PSN: *psn, QKey: e.qkey, SourceQPN: e.qpn}
+	// A literal would be built aside and then copied, which stalls the processor.
+	var h roce.Header
+	h.Opcode, h.PKey, h.QPN, h.PSN, h.QKey, h.SourceQPN = roce.Datagram, e.pkey, a.qpn, *psn, e.qkey, e.qpn
 	if !e.out.add(a.to, &h, head, body, control) {
 		return false
 	}
@@ -129,21 +131,26 @@ func (a *address) send(head, body []byte, control bool) bool {
 }
 
 func (e *endpoint) receiveDatagram(h *roce.Header, payload []byte, from, to netip.Addr) {
-	source := verbs.Source{GID: from.As16(), QPN: h.SourceQPN}
 	toGroup := h.QPN == wire.MulticastQPN
 	switch {
 	case h.QPN == wire.ManagementQPN:
-		e.receiveMAD(h, payload, source)
+		e.receiveMAD(h, payload, verbs.Source{GID: from.As16(), QPN: h.SourceQPN})
 	case e.pkey == 0, !toGroup && h.QPN != e.qpn, toGroup && !e.attached(to):
 		e.counters.Drop(stats.DropUnknownQP)
 	case !e.pkey.Admits(h.PKey):
 		e.counters.Drop(stats.DropWrongPKey)
 	case h.QKey != e.qkey:
 		e.counters.Drop(stats.DropWrongQKey)
-	case toGroup && e.duplicates.isDuplicate(source, h.PSN, to.IsMulticast(), e.now):
+	case toGroup && e.duplicates.isDuplicate(verbs.Source{GID: from.As16(), QPN: h.SourceQPN}, h.PSN, to.IsMulticast(), e.now):
 		e.counters.Drop(stats.DropDuplicate)
 	default:
-		e.batch.Packets = append(e.batch.Packets, verbs.Packet{Data: payload, Source: source, ToGroup: toGroup})
+		if from != e.lastSource {
+			e.lastSource, e.lastGID = from, from.As16()
+		}
+		// Filled in place, because a copy of what has just been written stalls the processor.
+		e.batch.Packets = append(e.batch.Packets, verbs.Packet{})
+		p := &e.batch.Packets[len(e.batch.Packets)-1]
+		p.Data, p.Source.GID, p.Source.QPN = payload, e.lastGID, h.SourceQPN
 	}
 }
 

@@ -54,6 +54,8 @@ type endpoint struct {
 	groups        map[netip.Addr]int // attachments
 	duplicates    duplicateFilter
 	agents        map[uint8]*agent
+	lastSource    netip.Addr // of a datagram,
+	lastGID       wire.GID   // and the same as a GID
 
 	// The RC queue pairs.
 	conns    map[wire.QPN]*conn
