@@ -150,7 +150,8 @@ func (e *endpoint) receiveDatagram(h *roce.Header, payload []byte, from, to neti
 		// Filled in place, because a copy of what has just been written stalls the processor.
 		e.batch.Packets = append(e.batch.Packets, verbs.Packet{})
 		p := &e.batch.Packets[len(e.batch.Packets)-1]
-		p.Data, p.Source.GID, p.Source.QPN = payload, e.lastGID, h.SourceQPN
+		p.Source.GID = e.lastGID
+		p.Data, p.Source.QPN, p.ToGroup = payload, h.SourceQPN, toGroup
 	}
 }
 
