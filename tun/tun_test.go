@@ -7,7 +7,6 @@ import (
 	"io"
 	"net"
 	"net/netip"
-	"os"
 	"slices"
 	"testing"
 	"time"
@@ -15,7 +14,6 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"ipoibd/internal/nstest"
 	"ipoibd/internal/packet"
 	pt "ipoibd/internal/packet/packettest"
 	"ipoibd/internal/stats"
@@ -270,11 +268,7 @@ func TestKernelDropsOnlyTheDamagedDatagram(t *testing.T) {
 // The outgoing device has no offloads, so the kernel itself cuts up what we merged.
 func TestKernelForwardsMergedPackets(t *testing.T) {
 	enter(t)
-	for _, setting := range []string{"ipv4/ip_forward", "ipv6/conf/all/forwarding"} {
-		if err := os.WriteFile("/proc/sys/net/"+setting, []byte("1"), 0); err != nil {
-			nstest.Unavailable(t, "cannot make the test's namespace a router: %v", err)
-		}
-	}
+	becomeRouter(t)
 	in, out := openHost(t, allOffloads, 0, 1), openHost(t, 0, 1, 1)
 	for version, hopLimit := range map[int]int{4: 8, 6: 7} {
 		for protocol, merges := range map[uint8]bool{pt.TCP: in.merger.TCP, pt.UDP: in.merger.UDP} {

@@ -13,7 +13,7 @@ import (
 	"ipoibd/ipoib"
 )
 
-var modeWords = []string{string(ipoib.Datagram), string(ipoib.Connected)}
+var modeWords = []string{string(ipoib.Datagram), string(ipoib.Connected), string(ipoib.Auto)}
 
 func init() { register(30, modeCommand) }
 
@@ -21,11 +21,12 @@ func modeCommand() *cli.Command {
 	return &cli.Command{
 		Name:      "mode",
 		Usage:     "show or switch the mode",
-		UsageText: "ipoibd mode [NAME] [datagram|connected]",
+		UsageText: "ipoibd mode [NAME] [datagram|connected|auto]",
 		Description: `With no mode, prints the present one and nothing else. With one, switches while
 traffic flows, and returns when the paths are rebuilt, or after a bounded wait
 for peers that do not answer, which it names. The mode says how this host
-sends; it receives in both ways regardless.
+sends; it receives in both ways regardless. Mode auto keeps the datagram MTU,
+and holds a connection to a peer only while that takes bulk traffic.
 
 Example:
   ipoibd mode connected
@@ -61,6 +62,9 @@ func mode(c *cli.Context) error {
 			return printJSON(c, ipoib.Switch{Mode: status.Mode, MTU: status.MTU})
 		}
 		say(c, "%s", status.Mode)
+		if name == string(ipoib.Auto) && status.Mode != ipoib.Auto {
+			notify(c, "auto is the name of an interface here: to switch it to mode auto, run `ipoibd mode auto auto`")
+		}
 		return nil
 	}
 
@@ -79,7 +83,8 @@ func mode(c *cli.Context) error {
 	return nil
 }
 
-// modeOperands tells a lone NAME from a lone mode, a mistyped one included.
+// modeOperands tells a lone NAME from a lone mode, a mistyped one included. An
+// interface may be named auto, as it could before that was a mode, and then wins.
 func modeOperands(operands []string, running []*control.Client) (name string, mode ipoib.Mode, err error) {
 	if len(operands) == 0 {
 		return "", "", nil

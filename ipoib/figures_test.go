@@ -1,0 +1,64 @@
+package ipoib
+
+import (
+	"testing"
+	"time"
+
+	"ipoibd/internal/verbs/soft/fabric"
+)
+
+func (n *node) onlyPeer() PeerStatus { return n.status().Peers[0] }
+
+func TestFiguresCountEachDirection(t *testing.T) {
+	for _, infiniBand := range []bool{false, true} {
+		simulate(t, 1, func(w *world) {
+			if infiniBand {
+				w.infiniBand()
+			}
+			a, b := w.add(connected), w.add()
+			w.run(time.Second)
+			a.send(b, 100, false)
+			w.run(time.Second)
+			if p := a.onlyPeer(); p.RxTransport != "" || p.RxPackets != 0 {
+				w.t.Errorf("ARP counted as traffic: %+v", p)
+			}
+			a.send(b, 5000, false)
+			b.send(a, 700, false)
+			w.run(time.Second)
+			if p := a.onlyPeer(); p.Transport != "RC" || p.RxTransport != "UD" ||
+				[4]uint64{p.TxPackets, p.TxBytes, p.RxPackets, p.RxBytes} != [4]uint64{2, 5100, 1, 700} {
+				w.t.Errorf("InfiniBand %v: a has %+v", infiniBand, p)
+			}
+			if p := b.onlyPeer(); p.Transport != "UD" || p.RxTransport != "RC" || p.LastFailure != "" ||
+				[4]uint64{p.TxPackets, p.TxBytes, p.RxPackets, p.RxBytes} != [4]uint64{1, 700, 2, 5100} {
+				w.t.Errorf("InfiniBand %v: b has %+v", infiniBand, p)
+			}
+		})
+	}
+}
+
+func TestSizeIsSuspectedOnlyWhileSmallPacketsPass(t *testing.T) {
+	for _, largest := range []int{1500, 0} {
+		simulate(t, 1, func(w *world) {
+			a, b := w.pair(connected, asIs)
+			w.intercept = func(p fabric.Packet) bool { return len(p.Data) > largest }
+			a.send(b, 9000, false)
+			w.run(10 * time.Second)
+			w.intercept = nil
+			a.send(b, 100, false)
+			w.run(40 * time.Second)
+			a.send(b, 100, false)
+			w.run(time.Second)
+			p := a.onlyPeer()
+			if p.SuspectSize != (largest > 0) || p.LastFailure == "" || p.LastFailureAt.IsZero() || p.Drops != 1 || p.Retransmits == 0 {
+				w.t.Errorf("after a path that took %d bytes: %+v", largest, p)
+			}
+
+			a.send(b, 9000, false)
+			w.run(5 * time.Second)
+			if p := a.onlyPeer(); p.SuspectSize {
+				w.t.Errorf("size is still suspected, though a large packet has passed: %+v", p)
+			}
+		})
+	}
+}
