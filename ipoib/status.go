@@ -139,6 +139,7 @@ func peerStatuses(rows []peerRow) []PeerStatus {
 		if row.OnRC {
 			status.Transport = "RC"
 		}
+		addFigures(&status, &row.Figures)
 		index[row.Station.ID] = len(statuses)
 		statuses = append(statuses, status)
 	}

@@ -90,7 +90,8 @@ type PeerStatus struct {
 	RxTransport string `json:"rx_transport,omitempty"`
 	// MTU is the largest IP packet that the transport carries whole.
 	MTU int `json:"mtu"`
-	// Reason says why the peer is not on RC although the mode is connected.
+	// Reason says why the peer is not on RC although the mode is connected, and in
+	// mode auto why it is on its transport, whichever that is.
 	Reason string `json:"reason,omitempty"`
 	// Ipoibd says that the peer runs ipoibd too.
 	Ipoibd      bool `json:"ipoibd"`

@@ -8,6 +8,7 @@ import (
 	"io"
 	"os"
 	"syscall"
+	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -114,6 +115,9 @@ func (c *Client) refusal(op, text string, cause error) error {
 	if errors.Is(cause, ErrOldDaemon) {
 		text = fmt.Sprintf("the daemon of %s is older than this program, and does not know the request %q: "+
 			"replace it with `ipoibd down %[1]s` and `ipoibd up %[1]s`", c.Name, op)
+	} else if strings.Contains(text, `"auto"`) && strings.HasSuffix(text, "use datagram or connected") {
+		text = fmt.Sprintf("the daemon of %s is older than this program, and has no mode auto: "+
+			"replace it with `ipoibd down %[1]s` and `ipoibd up %[1]s`", c.Name)
 	}
 	return remoteError{text, cause}
 }

@@ -82,7 +82,7 @@ func Metrics() []Metric {
 			},
 		},
 		gauge("ipoibd_up", "1 while the link carries traffic.", func(s *reading) int { return oneIf(s.Up) }),
-		tally("ipoibd_mode", "1 for the present mode, 0 for the other.", "mode", []string{string(ipoib.Datagram), string(ipoib.Connected)},
+		tally("ipoibd_mode", "1 for the present mode, 0 for the others.", "mode", []string{string(ipoib.Datagram), string(ipoib.Connected), string(ipoib.Auto)},
 			func(s *reading) map[string]int { return map[string]int{string(s.Mode): 1} }),
 		gauge("ipoibd_mtu_bytes", "The interface's MTU.", func(s *reading) int { return s.MTU }),
 		gauge("ipoibd_datagram_mtu_bytes", "The largest IP packet in one UD message.", func(s *reading) int { return s.DatagramMTU }),

@@ -66,6 +66,9 @@ func (e *endpoint) Poll(ready uint, now time.Time) *verbs.Batch {
 	e.batch = verbs.Batch{Packets: e.batch.Packets[:0], MADs: e.batch.MADs[:0], Events: e.events}
 	e.events = nil
 	for _, p := range got.Packets {
+		if p.Conn != nil {
+			p.Conn = e.conns[p.Conn.QPN()]
+		}
 		if p.Connected || e.admit(&p) {
 			e.batch.Packets = append(e.batch.Packets, p)
 		}
