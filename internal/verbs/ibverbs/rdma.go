@@ -111,6 +111,7 @@ func (c *conn) transfer(opcode uint32, offset int, remote verbs.Region) bool {
 	e.enqueue(&c.sendQueue, slot, nil)
 	c.unposted = nil
 	e.number(c.last)
+	e.reapBy = e.now.Add(reapDelay)
 	e.stats.Add(stats.LibraryCalls, 1)
 	err := e.device.PostTransfer(c.qp, ibv.Transfer{
 		ID: c.last.wrID, Opcode: opcode, Local: local, Region: s.mr, Address: remote.Address, Key: remote.Key,
