@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# Starts two hosts in network namespaces, shows the throughput of each mode, and
-# switches modes under a numbered stream. It needs no RDMA hardware, and leaves
-# nothing behind but the programs in build/.
+# Starts two hosts in network namespaces, shows one TCP connection before and after a
+# switch, and switches modes under a numbered stream. It needs no RDMA hardware, and
+# leaves nothing behind but the programs in build/.
 #
 #     a                                    b
 #     ib0  10.0.0.1                        ib0  10.0.0.2
@@ -13,13 +13,13 @@
 (($# == 0)) || die "this takes no arguments"
 
 if ! isolated; then
-	need ip ss ping iperf3
+	need ip ss ping iperf3 jq
 	say "Building ipoibd"
 	build
 	isolate "$0"
 fi
 
-readonly far=10.0.0.2 iperf_port=5201 stream_port=9000 seconds=3 switches=20
+readonly far=10.0.0.2 iperf_port=5201 stream_port=9000 seconds=4 switches=20
 
 heading() { printf '\n== %s\n' "$*"; }
 
@@ -29,12 +29,21 @@ show() {
 	on "$@"
 }
 
-throughput() {
-	on b iperf3 --server --one-off --port $iperf_port >/dev/null &
-	wait_until "iperf3 listens" listening b $iperf_port
-	on a iperf3 --client $far --port $iperf_port --time $seconds --format g |
-		awk '/receiver/ { print "One TCP stream from a to b:", $7, "Gbit/s" }'
-	wait $!
+# counters: the bytes and the messages that a has sent.
+counters() { on a ipoibd status --json | jq -r '.counters | "\(.tx_bytes) \(.tx_ud_packets + .tx_rc_packets)"'; }
+
+# follow: reads some of iperf3's reports, and prints each with the size of a's messages.
+follow() {
+	local second=0 line rate bytes messages bytes_before messages_before
+	read -r bytes_before messages_before < <(counters)
+	while ((second < seconds)); do
+		read -r line || die "iperf3 has ended early"
+		[[ $line =~ ([0-9.]+)\ Gbits/sec ]] || continue
+		rate=${BASH_REMATCH[1]} second=$((second + 1))
+		read -r bytes messages < <(counters)
+		printf '  %5s Gbit/s in messages of %5d bytes\n' "$rate" $(((bytes - bytes_before) / (messages - messages_before + 1)))
+		bytes_before=$bytes messages_before=$messages
+	done
 }
 
 heading "Two hosts, on the embedded adapter over 9000-byte Ethernet"
@@ -43,13 +52,17 @@ show a ipoibd up ib0 --underlay eth0 --address 10.0.0.1/24
 show b ipoibd up ib0 --underlay eth0 --address $far/24
 show a ping -c 1 $far | sed -n '1p; /bytes from/p'
 
-heading "Datagram mode: one UD queue pair"
-throughput
-
-heading "Connected mode: an RC queue pair to each peer"
-show a ipoibd mode connected
-show b ipoibd mode connected
-throughput
+heading "One TCP connection from a to b, second by second, through a switch"
+on b iperf3 --server --one-off --port $iperf_port >/dev/null &
+wait_until "iperf3 listens" listening b $iperf_port
+on a iperf3 --client $far --port $iperf_port --time $((2 * seconds)) --format g --forceflush | {
+	follow
+	show a ipoibd mode connected
+	show b ipoibd mode connected
+	follow
+	cat >/dev/null
+}
+wait $!
 
 heading "$switches switches on a, under a numbered UDP stream of 2000 packets a second"
 on b stream receive $far:$stream_port >"$scratch/report" 2>"$scratch/errors" &

@@ -3,172 +3,222 @@
 package lab
 
 import (
-	"context"
-	"encoding/json"
 	"fmt"
 	"net/netip"
 	"os"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 	"testing"
 	"time"
 
-	"ipoibd/client"
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
 	"ipoibd/ipoib"
 )
 
 const (
-	speedRounds  = 5
-	speedSeconds = 3
-	lookUps      = 300
-	figuresFile  = "figures"
+	// roundsVariable sets the number of rounds.
+	roundsVariable = "IPOIBD_ROUNDS"
+	figuresFile    = "figures"
+	iperfPort      = 5201
+
+	// A stream's rate is sampled in steps. It is given some to settle, at its start
+	// and after a switch, and is then measured over some more.
+	step          = 250 * time.Millisecond
+	settlingSteps = 4
+	measuredSteps = 8
 )
+
+// figures are lines of a figure's name, a row's name and a value, between tabs.
+// scripts/bench.sh makes tables of them.
+type figures struct{ strings.Builder }
+
+func (f *figures) record(figure, row string, value float64) {
+	fmt.Fprintf(f, "%s\t%s\t%g\n", figure, row, value)
+}
 
 // BenchmarkSpeed measures ipoibd against Linux's IPoIB. Under emulation only ratios
 // and counts mean anything.
 func BenchmarkSpeed(b *testing.B) {
-	shared := Guest{Options: "--fabric ib --hcas 3"}.Measure(b, func(b *testing.B) {
+	rounds, err := strconv.Atoi(os.Getenv(roundsVariable))
+	if err != nil {
+		rounds = 5
+	}
+	guest := Guest{Options: fmt.Sprintf("--fabric ib --hcas 3 --env %s=%d", roundsVariable, rounds)}
+	shared := guest.Measure(b, func(b *testing.B) {
+		Shell(b, "modprobe tcp_diag")
 		// Each daemon shares the adapter of its rival.
-		linux := contender{from: linuxMachine(b, 1, ipoib.Datagram), to: linuxMachine(b, 2, ipoib.Datagram)}
-		ours := contender{from: daemonMachine(b, 12, "--device iblab1"), to: daemonMachine(b, 13, "--device iblab2 --set ats.publish=1")}
-		for _, c := range []contender{linux, ours} {
-			c.to.background(b, "iperf3 --server --forceflush").await(b, "listening")
+		linux := contender{"Linux", linuxMachine(b, 1, ipoib.Datagram), linuxMachine(b, 2, ipoib.Datagram)}
+		ours := contender{"ipoibd", daemonMachine(b, 12, "--device iblab1"), daemonMachine(b, 13, "--device iblab2 --set ats.publish=1")}
+		var f figures
+		ours.from.recordMemory(b, &f, "idle")
+		order := []contender{linux, ours}
+		for _, c := range order {
+			awaitContact(b, c.from, c.to)
+			c.round(b, new(figures)) // warms the emulator up
 		}
-		figures := []string{fmt.Sprintf("Emulated InfiniBand adapters; one TCP stream; medians of %d interleaved rounds of %d s", speedRounds, speedSeconds)}
-		figures = append(figures, "idle daemon: "+ours.from.memory(b))
-		for _, mode := range bothModes {
-			figures = append(figures, race(b, mode, linux, ours)...)
+		for range rounds {
+			for _, c := range order {
+				c.round(b, &f)
+			}
+			slices.Reverse(order)
 		}
-		figures = append(figures, compareResolving(b, ours.from, netip.MustParseAddr(ours.to.v4))...)
-		figures = append(figures, "daemon after these runs: "+ours.from.memory(b))
-		check(b, os.WriteFile(figuresFile, []byte(strings.Join(figures, "\n")), 0o644))
+		ours.from.recordMemory(b, &f, "after the runs")
+		compareResolving(b, &f, ours.from, netip.MustParseAddr(ours.to.v4))
+		check(b, os.WriteFile(figuresFile, []byte(f.String()), 0o644))
 	})
 	b.ReportMetric(0, "ns/op")
 	if !InGuest() {
-		for _, line := range strings.Split(string(must(os.ReadFile(filepath.Join(shared, figuresFile)))), "\n") {
-			b.Log(line)
-		}
+		b.Logf("\n%s", must(os.ReadFile(filepath.Join(shared, figuresFile))))
 	}
 }
 
-// memory tells the pinned queues apart, which are resident whether used or not.
-func (m *machine) memory(t testing.TB) string {
-	return Shell(t, `awk '/^VmPin/ { pinned = $2 } /^VmRSS/ { printf "%%.1f MiB resident, %%.1f of them pinned", $2 / 1024, pinned / 1024 }' /proc/%d/status`,
-		m.status(t).PID)
+// recordMemory tells the pinned queues apart, which are resident whether used or not.
+func (m *machine) recordMemory(t testing.TB, f *figures, row string) {
+	var pinned, resident float64
+	must(fmt.Sscan(Shell(t, `awk '/^Vm(Pin|RSS)/ { print $2 / 1024 }' /proc/%d/status`, m.status(t).PID), &pinned, &resident))
+	f.record("pinned", row, pinned)
+	f.record("resident", row, resident)
 }
 
-type contender struct{ from, to *machine }
-
-// megabits runs iperf3, and returns the rate at its receiver.
-func (c contender) megabits(t testing.TB, seconds int) float64 {
-	var result struct {
-		End struct {
-			Received struct {
-				BitsPerSecond float64 `json:"bits_per_second"`
-			} `json:"sum_received"`
-		}
-	}
-	output := c.from.run(t, "iperf3 --json --time %d --client %s", seconds, c.to.v4)
-	if err := json.Unmarshal([]byte(output), &result); err != nil || result.End.Received.BitsPerSecond == 0 {
-		t.Fatalf("iperf3 said %s (%v)", output, err)
-	}
-	return result.End.Received.BitsPerSecond / 1e6
+type contender struct {
+	name     string
+	from, to *machine
 }
 
-func race(t testing.TB, mode ipoib.Mode, linux, ours contender) []string {
-	for _, c := range []contender{linux, ours} {
-		c.from.setMode(t, mode)
-		c.to.setMode(t, mode)
-		awaitContact(t, c.from, c.to)
-		c.megabits(t, 1) // warms the emulator up
+// round follows one connection through a switch, and then measures a new one.
+func (c contender) round(t testing.TB, f *figures) {
+	c.setMode(t, ipoib.Datagram)
+	s := c.startStream(t)
+	before := s.measure(f, "datagram")
+	switched := make(chan struct{})
+	go func() {
+		defer close(switched)
+		c.setMode(t, ipoib.Connected)
+	}()
+	during := s.sample(settlingSteps)
+	<-switched
+	after := s.measure(f, "switched")
+	s.stop()
+	for n, rate := range slices.Concat(before, during, after) {
+		f.record(fmt.Sprint("at ", (float64(n-len(before))+0.5)*step.Seconds()), c.name, rate)
 	}
-	ours.from.awaitTransport(t, ours.to, transportOf(mode))
-	sender, receiver := ours.from.status(t).Counters, ours.to.status(t).Counters
-	var linuxRates, ourRates, ratios []float64
-	for round := range speedRounds {
-		rates := map[contender]float64{}
-		order := []contender{linux, ours}
-		if round%2 == 1 {
-			slices.Reverse(order)
-		}
-		for _, c := range order {
-			rates[c] = c.megabits(t, speedSeconds)
-		}
-		linuxRates, ourRates = append(linuxRates, rates[linux]), append(ourRates, rates[ours])
-		ratios = append(ratios, rates[ours]/rates[linux])
-	}
-	return []string{
-		fmt.Sprintf("%s mode: Linux %.0f Mbit/s, ipoibd %.0f Mbit/s; ratio %.2f (%.2f to %.2f)",
-			mode, median(linuxRates), median(ourRates), median(ratios), slices.Min(ratios), slices.Max(ratios)),
-		fmt.Sprintf("%s mode, sender: %s", mode, describeCosts(sender, ours.from.status(t).Counters)),
-		fmt.Sprintf("%s mode, receiver: %s", mode, describeCosts(receiver, ours.to.status(t).Counters)),
-	}
+
+	s = c.startStream(t)
+	s.measure(f, "connected")
+	s.stop()
 }
 
-// describeCosts divides by the traffic of both directions, acknowledgements included.
-func describeCosts(before, after map[string]uint64) string {
-	grown := func(names ...string) (sum float64) {
-		for _, name := range names {
-			sum += float64(after[name] - before[name])
-		}
-		return sum
-	}
-	packets := grown("tx_ud_packets", "tx_rc_packets", "rx_ud_packets", "rx_rc_packets")
-	return fmt.Sprintf("%.3f bytes copied per byte; per packet %.2f system calls, %.2f library calls, %.2f completions",
-		grown("copied_bytes")/grown("tx_bytes", "rx_bytes"),
-		grown("system_calls")/packets, grown("library_calls")/packets, grown("completions")/packets)
+func (c contender) setMode(t testing.TB, mode ipoib.Mode) {
+	c.from.setMode(t, mode)
+	c.to.setMode(t, mode)
 }
 
-type resolver interface {
-	Resolve(context.Context, netip.Addr) (ipoib.Resolution, error)
-	ResolveSA(context.Context, netip.Addr) (ipoib.Resolution, error)
+// bulkStream is a run of iperf3, watched from outside at its receiving socket.
+type bulkStream struct {
+	contender
+	t              testing.TB
+	server, client *job
 }
 
-// compareResolving asks a daemon, and then an interface in this process, which
-// spares both ways the control socket.
-func compareResolving(t testing.TB, m *machine, ip netip.Addr) (figures []string) {
-	m.inside(t, func() error {
-		daemon, err := client.New(m.link)
-		if err != nil {
-			return err
+func (c contender) startStream(t testing.TB) *bulkStream {
+	s := &bulkStream{contender: c, t: t}
+	s.server = c.to.background(t, "iperf3 --server --forceflush --interval 0 --port %d", iperfPort)
+	s.server.await(t, "listening")
+	s.client = c.from.background(t, "iperf3 --time 0 --interval 0 --port %d --client %s", iperfPort, c.to.v4)
+	eventually(t, "the stream to flow", func() bool { return s.received() > 1<<20 })
+	s.sample(settlingSteps)
+	return s
+}
+
+func (s *bulkStream) stop() {
+	s.client.stop()
+	s.server.stop()
+}
+
+// received returns the payload that has arrived.
+func (s *bulkStream) received() (bytes float64) {
+	s.to.inside(s.t, func() error {
+		sockets, err := netlink.SocketDiagTCPInfo(unix.AF_INET6) // iperf3 listens for both families
+		for _, socket := range sockets {
+			if socket.InetDiagMsg.State == netlink.TCP_ESTABLISHED && socket.TCPInfo != nil {
+				bytes += float64(socket.TCPInfo.Bytes_received)
+			}
 		}
-		times, err := timeResolving(t.Context(), daemon, ip)
-		figures = append(figures, "resolving through package client: "+times)
 		return err
 	})
-
-	own := numbered(14)
-	own.addNamespace(t)
-	embedded, err := ipoib.Open(ipoib.Config{
-		Name: own.link, Device: "iblab1", Netns: own.netns, Addresses: []netip.Prefix{netip.MustParsePrefix(own.v4 + "/24")},
-	})
-	check(t, err)
-	defer embedded.Close()
-	check(t, embedded.WaitUp(t.Context()))
-	times, err := timeResolving(t.Context(), embedded, ip)
-	check(t, err)
-	return append(figures, "resolving through package ipoib: "+times)
+	return bytes
 }
 
-func timeResolving(ctx context.Context, r resolver, ip netip.Addr) (string, error) {
-	var table, administrator []time.Duration
-	for range lookUps {
-		start := time.Now()
-		if _, err := r.Resolve(ctx, ip); err != nil {
-			return "", err
-		}
-		between := time.Now()
-		if _, err := r.ResolveSA(ctx, ip); err != nil {
-			return "", err
-		}
-		table, administrator = append(table, between.Sub(start)), append(administrator, time.Since(between))
+// sample returns the rate in each of so many steps, in Mbit/s.
+func (s *bulkStream) sample(steps int) (rates []float64) {
+	bytes, start := s.received(), time.Now()
+	for range steps {
+		time.Sleep(step)
+		total, now := s.received(), time.Now()
+		rates = append(rates, (total-bytes)*8/1e6/now.Sub(start).Seconds())
+		bytes, start = total, now
 	}
-	quick, slow := median(table), median(administrator)
-	return fmt.Sprintf("table %v, subnet administrator %v; ratio %.1f (medians of %d)",
-		quick.Round(time.Microsecond), slow.Round(time.Microsecond), float64(slow)/float64(quick), lookUps), nil
+	return rates
 }
 
-func median[T float64 | time.Duration](values []T) T {
-	return slices.Sorted(slices.Values(values))[len(values)/2]
+// measure records the stream's rate and costs, and returns its samples.
+func (s *bulkStream) measure(f *figures, phase string) []float64 {
+	sender, receiver := s.from.counters(s.t), s.to.counters(s.t)
+	bytes, busy, start := s.received(), busyTime(s.t), time.Now()
+	rates := s.sample(measuredSteps)
+	bytes = s.received() - bytes
+	f.record(phase, s.name, bytes*8/1e6/time.Since(start).Seconds())
+	f.record(phase+" time", s.name, (busyTime(s.t)-busy).Seconds()/(bytes/(1<<30)))
+	if s.from.daemon != nil {
+		recordCosts(f, phase, sender.until(s.from.counters(s.t)), receiver.until(s.to.counters(s.t)))
+	}
+	return rates
+}
+
+// busyTime returns the time that the guest's processors have worked.
+func busyTime(t testing.TB) time.Duration {
+	const tick = 10 * time.Millisecond
+	var user, nice, system, idle, ioWait, interrupts, softInterrupts time.Duration
+	_, err := fmt.Sscanf(string(must(os.ReadFile("/proc/stat"))), "cpu %d %d %d %d %d %d %d",
+		&user, &nice, &system, &idle, &ioWait, &interrupts, &softInterrupts)
+	check(t, err)
+	return (user + nice + system + interrupts + softInterrupts) * tick
+}
+
+// counts are a daemon's counters, or their growth.
+type counts map[string]float64
+
+// counters returns none for Linux's interface.
+func (m *machine) counters(t testing.TB) counts {
+	c := counts{}
+	if m.daemon != nil {
+		for name, value := range m.status(t).Counters {
+			c[name] = float64(value)
+		}
+	}
+	return c
+}
+
+func (c counts) until(later counts) counts {
+	for name := range later {
+		later[name] -= c[name]
+	}
+	return later
+}
+
+// meanMessage returns the mean size of what was sent, in bytes of IP.
+func (c counts) meanMessage() float64 {
+	return c["tx_bytes"] / (c["tx_ud_packets"] + c["tx_rc_packets"])
+}
+
+func recordCosts(f *figures, phase string, sender, receiver counts) {
+	f.record("message", phase, sender.meanMessage())
+	f.record("copied", phase, 100*sender["copied_bytes"]/sender["tx_bytes"])
+	for _, name := range []string{"system_calls", "library_calls", "completions"} {
+		f.record(name, phase, (sender[name]+receiver[name])/(sender["tx_bytes"]/(1<<20)))
+	}
 }
