@@ -1,6 +1,8 @@
 package link
 
 import (
+	"encoding/binary"
+	"math"
 	"time"
 
 	"ipoibd/cm"
@@ -65,34 +67,45 @@ func (l *Link) deliver(p *verbs.Packet, now time.Time) {
 	}
 }
 
+// deliverIP keeps clear of copies of a packet.Packet or a Source on the way of a
+// datagram: for small ones they cost as much as the checksum does.
 func (l *Link) deliverIP(kind wire.EtherType, payload []byte, from *verbs.Packet, now time.Time) bool {
-	source, trailers := from.Source, wire.NoTrailers
 	if from.Connected {
-		source, trailers = l.connections.Opener(from.Conn)
+		return l.deliverMessage(kind, payload, from, now)
 	}
+	counts := isUnicastData(payload)
+	if !l.host.Deliver(kind, payload, packet.Offload{}, from, now) {
+		return false
+	}
+	if counts {
+		l.peers.Received(&from.Source, len(payload), false, now)
+	}
+	return true
+}
+
+// deliverMessage takes what came over a connection.
+func (l *Link) deliverMessage(kind wire.EtherType, payload []byte, from *verbs.Packet, now time.Time) bool {
+	source, trailers := l.connections.Opener(from.Conn)
 	p, ok := trailers.Cut(payload)
-	counts := from.Connected || isUnicastData(p)
 	if !ok || !l.host.Deliver(kind, p.Data, p.Offload, from, now) {
 		return false
 	}
 	if p.SegmentSize > 0 {
 		l.cfg.Stats.Add(stats.RxSuperPackets, 1)
 	}
-	if counts {
-		l.peers.Received(source, len(p.Data), from.Connected, now)
-	}
+	l.peers.Received(&source, len(p.Data), true, now)
 	return true
 }
 
 // isUnicastData leaves out groups and neighbour discovery, which use UD in any mode.
-// p has yet to be checked.
-func isUnicastData(p packet.Packet) bool {
-	const ipv4HeaderLen = 20
-	if n := len(p.Data); n < ipv4HeaderLen || n < packet.IPv6HeaderLen && !p.Is4() {
-		return false
+// ip has yet to be checked.
+func isUnicastData(ip []byte) bool {
+	const ipv4HeaderLen, ipv4Dst, ipv6Dst = 20, 16, 24
+	if len(ip) >= ipv4HeaderLen && ip[0]>>4 == 4 {
+		dst := binary.BigEndian.Uint32(ip[ipv4Dst:])
+		return dst>>28 != 0xe && dst != math.MaxUint32
 	}
-	dst := p.Dst()
-	return !dst.IsMulticast() && dst != wire.Broadcast && !wire.IsND(p.Data)
+	return len(ip) >= packet.IPv6HeaderLen && ip[ipv6Dst] != 0xff && !wire.IsND(ip)
 }
 
 // deliverCM ignores requests while the link is down or closing. A refusal would

@@ -10,6 +10,7 @@ type segmenter struct {
 	size     int    // of a full piece
 	index    int    // of the next piece
 	pseudo   uint16 // the pseudo-header's sum without the length
+	sum      uint16 // of the current piece's pseudo-header and transport header
 	head     []byte // the link header, then the current piece's headers
 }
 
@@ -41,11 +42,30 @@ func (s *segmenter) next() (head, body []byte) {
 	s.active = len(s.rest) > 0
 
 	ip := s.head[len(s.head)-len(s.original):]
-	s.fit(ip, n)
 	header := ip[s.transport:]
-	putChecksum(header, checksumOffset(s.protocol), Checksum(header, Checksum(body, 0)))
+	if s.protocol == ProtoTCP && s.index > 1 && s.active && header[tcpFlags]&tcpURG == 0 {
+		s.stepTCP(ip)
+	} else {
+		s.fit(ip, n)
+		s.sum = Checksum(header, 0)
+	}
+	putChecksum(header, checksumOffset(s.protocol), Checksum(body, s.sum))
 	s.index++
 	return s.head, body
+}
+
+// stepTCP is a faster fit, from one middle segment to the next. Only the identification
+// and the sequence number change, so the sums can be adjusted (RFC 1624).
+func (s *segmenter) stepTCP(ip []byte) {
+	if is4(ip) {
+		id, sum := be.Uint16(ip[ipv4ID:]), ^be.Uint16(ip[ipv4Checksum:])
+		be.PutUint16(ip[ipv4ID:], id+1)
+		be.PutUint16(ip[ipv4Checksum:], ^fold(uint64(sum)+uint64(^id)+uint64(id+1)))
+	}
+	field := ip[s.transport+tcpSeq:]
+	seq := be.Uint32(field)
+	be.PutUint32(field, seq+uint32(s.size))
+	s.sum = fold(uint64(s.sum) + uint64(^seq) + uint64(seq+uint32(s.size)))
 }
 
 // fit makes a copy of the headers those of the next piece, which has n bytes of

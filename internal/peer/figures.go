@@ -103,12 +103,12 @@ func (p *peer) index(lid wire.LID) {
 }
 
 // Received counts a unicast IP packet. For a connection, from names its opener.
-func (t *Table) Received(from verbs.Source, bytes int, onRC bool, now time.Time) {
+func (t *Table) Received(from *verbs.Source, bytes int, onRC bool, now time.Time) {
 	p := t.lastSender
-	if id := (wire.ID{GID: from.GID, QPN: from.QPN}); id.GID == (wire.GID{}) {
+	if from.GID == (wire.GID{}) {
 		p = t.bySender[sender{from.LID, from.QPN}]
-	} else if p == nil || p.station.ID != id {
-		p = t.peers[id]
+	} else if p == nil || p.station.GID != from.GID || p.station.QPN != from.QPN {
+		p = t.peers[wire.ID{GID: from.GID, QPN: from.QPN}]
 	}
 	if t.lastSender = p; p != nil {
 		p.lastUse = now
