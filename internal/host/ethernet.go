@@ -42,7 +42,7 @@ type EthernetSide interface {
 func (c *Control) Ask(job func() error, done func(now time.Time)) {
 	var err error
 	c.cfg.Helper.Do(func() { err = job() }, func(now time.Time) {
-		c.Failed(err)
+		c.requestFailed(err)
 		done(now)
 	})
 }

@@ -133,8 +133,12 @@ func (s *side) forwardND(dst wire.MAC, p packet.Packet, now time.Time) {
 	case to == nil && !dst.IsGroup():
 		s.searches.hold(dst, p, m.Dst, now)
 		return
-	case m.Src.IsUnspecified():
+	case m.Src.IsUnspecified() && m.Type == wire.NeighbourSolicitation:
 		s.claims.release(m.Target)
+		s.packet = m.Append(s.packet[:0]) // without DAD's nonce, as nothing is looped back here
+		s.sendND(s.packet, to, now)
+		return
+	case m.Src.IsUnspecified():
 	case advertises:
 		s.claims.overhear(m.Target)
 		s.answering(m.Dst, to, now)
