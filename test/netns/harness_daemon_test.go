@@ -36,6 +36,29 @@ func inBothModes(t *testing.T, test func(*testing.T, ipoib.Mode)) {
 	}
 }
 
+// The host sides, as the names of subtests.
+const (
+	tunSide      = "tun"
+	ethernetSide = "ethernet"
+)
+
+// onBothSides runs a test with TUN interfaces, and with Ethernet ones.
+func onBothSides(t *testing.T, test func(*testing.T)) {
+	t.Run(tunSide, test)
+	t.Run(ethernetSide, test)
+}
+
+// inEverySetup is inBothModes on both sides.
+func inEverySetup(t *testing.T, test func(*testing.T, ipoib.Mode)) {
+	t.Parallel()
+	onBothSides(t, func(t *testing.T) { inBothModes(t, test) })
+}
+
+// isEthernet reports whether the test is the Ethernet half of onBothSides.
+func isEthernet(t testing.TB) bool {
+	return slices.Contains(strings.Split(t.Name(), "/"), ethernetSide)
+}
+
 // transportOf is how a mode sends to a peer that allows it.
 func transportOf(mode ipoib.Mode) string {
 	if mode == connected {
@@ -80,7 +103,11 @@ func upAll(hosts []*host, options ...any) []*daemon {
 }
 
 func (h *host) usualOptions() []any {
-	return []any{"--underlay eth0 --address", subnetOf(h.ip4), "--address", subnetOf(h.ip6)}
+	options := []any{"--underlay eth0 --address", subnetOf(h.ip4), "--address", subnetOf(h.ip6)}
+	if isEthernet(h.t) {
+		options = append(options, "--ethernet")
+	}
+	return options
 }
 
 // serve starts a daemon that follows the host's tunable file, and does not wait.

@@ -1,6 +1,7 @@
 package netns
 
 import (
+	"cmp"
 	"encoding/binary"
 	"encoding/hex"
 	"errors"
@@ -23,8 +24,17 @@ func unhex(t *testing.T, text string) []byte {
 	return bytes
 }
 
+// awaitDAD waits until the kernel lets the host use all of its addresses.
+func (h *host) awaitDAD() {
+	h.t.Helper()
+	eventually(h.t, func() error {
+		tentative := h.run("ip -6 address show tentative")
+		return expect(tentative == "", "%s still has:\n%s", h.name, tentative)
+	})
+}
+
 func TestLinkLocalAddressComesFromThePortGUID(t *testing.T) {
-	inBothModes(t, func(t *testing.T, mode ipoib.Mode) {
+	inEverySetup(t, func(t *testing.T, mode ipoib.Mode) {
 		a, b := twoHosts(t, jumbo)
 		upAll([]*host{a, b}, "--mode", mode)
 
@@ -41,29 +51,34 @@ func TestLinkLocalAddressComesFromThePortGUID(t *testing.T) {
 
 func TestSolicitedNodeGroupsFollowAddresses(t *testing.T) {
 	t.Parallel()
-	a, b := twoHosts(t, jumbo)
-	upAll([]*host{a, b})
-	const mgid = "ff12:601b:ffff::1:ffab:cdef"
-	ip := netip.MustParseAddr("fd00::12ab:cdef")
+	onBothSides(t, func(t *testing.T) {
+		t.Parallel()
+		a, b := twoHosts(t, jumbo)
+		upAll([]*host{a, b})
+		const mgid = "ff12:601b:ffff::1:ffab:cdef"
+		ip := netip.MustParseAddr("fd00::12ab:cdef")
 
-	b.addAddress("ib0", ip)
-	b.awaitMembership(mgid, true)
-	a.ping(ip)
-	b.run("ip address delete", subnetOf(ip), "dev ib0")
-	b.awaitMembership(mgid, false)
+		b.addAddress("ib0", ip)
+		b.awaitMembership(mgid, true)
+		b.awaitDAD()
+		a.ping(ip)
+		b.run("ip address delete", subnetOf(ip), "dev ib0")
+		b.awaitMembership(mgid, false)
+	})
 }
 
 func TestAutoconfigurationFromARouter(t *testing.T) {
-	inBothModes(t, func(t *testing.T, mode ipoib.Mode) {
+	inEverySetup(t, func(t *testing.T, mode ipoib.Mode) {
 		a, router := twoHosts(t, jumbo)
 		router.forward()
 		upAll([]*host{a, router}, "--mode", mode)
 		far := netip.MustParseAddr("fd01::1")
 		router.run("ip address add", far, "dev lo")
 
-		// A kernel interface's advertisements carry its link address. Those that
-		// radvd sends through a TUN device do not.
-		for text, linkAddress := range map[string][]byte{"fd0a::/64": unhex(t, router.status().LinkAddress), "fd0b::/64": nil} {
+		// A kernel interface's advertisements carry its link address, and those on
+		// Ethernet a MAC. Those that radvd sends through a TUN device have neither.
+		own := cmp.Or(router.status().MAC, router.status().LinkAddress)
+		for text, linkAddress := range map[string][]byte{"fd0a::/64": unhex(t, own), "fd0b::/64": nil} {
 			prefix := netip.MustParsePrefix(text)
 			router.run("ip route add", prefix, "dev ib0")
 			router.advertise(prefix, linkAddress)
@@ -77,8 +92,13 @@ func TestAutoconfigurationFromARouter(t *testing.T) {
 				}
 				return expect(i >= 0, "a has no address in %v: %v", prefix, addresses)
 			})
-			if id, want := configured.AsSlice()[8:], a.linkLocal().AsSlice()[8:]; !slices.Equal(id, want) {
-				t.Errorf("%v does not end as the link-local address does, in %x", configured, want)
+			want := a.linkLocal().AsSlice()[8:]
+			if mac := a.link("ib0").HardwareAddr; isEthernet(t) {
+				want = []byte{mac[0] ^ 2, mac[1], mac[2], 0xff, 0xfe, mac[3], mac[4], mac[5]}
+				a.awaitDAD()
+			}
+			if !slices.Equal(configured.AsSlice()[8:], want) {
+				t.Errorf("%v does not end in %x", configured, want)
 			}
 			a.mentions(a.run("ip -6 route show default"), router.linkLocal(), "dev ib0")
 			a.ping(far, "-I", configured)
@@ -95,7 +115,9 @@ func (h *host) advertise(prefix netip.Prefix, linkAddress []byte) {
 	)
 	message := []byte{routerAdvertisement, 0, 0, 0, hopLimit, 0, 0, lifetime, 15: 0}
 	if linkAddress != nil {
-		message = append(append(message, sourceAddress, 3, 0, 0), linkAddress...)
+		units := (2 + len(linkAddress) + 7) / 8
+		message = append(message, sourceAddress, byte(units))
+		message = append(append(message, make([]byte, 8*units-2-len(linkAddress))...), linkAddress...)
 	}
 	message = append(message, prefixInformation, 4, byte(prefix.Bits()), onLinkAndAutonomous)
 	for _, field := range []uint32{lifetime, lifetime, 0} {

@@ -50,7 +50,7 @@ func (h *host) startGroupFlow(spec stream.Spec, family int, members ...*host) *f
 }
 
 func TestMembershipsFollowTheHost(t *testing.T) {
-	inBothModes(t, func(t *testing.T, mode ipoib.Mode) {
+	inEverySetup(t, func(t *testing.T, mode ipoib.Mode) {
 		a, b, c := threeHosts(t)
 		upAll([]*host{a, b, c}, "--mode", mode)
 		a.routeGroups()
@@ -82,7 +82,7 @@ func TestMembershipsFollowTheHost(t *testing.T) {
 }
 
 func TestLargeMulticastReachesEveryMemberOnce(t *testing.T) {
-	inBothModes(t, func(t *testing.T, mode ipoib.Mode) {
+	inEverySetup(t, func(t *testing.T, mode ipoib.Mode) {
 		a, b, c := threeHosts(t)
 		upAll([]*host{a, b}, "--mode", mode)
 		c.up("--set cm.accept=0")
@@ -96,7 +96,7 @@ func TestLargeMulticastReachesEveryMemberOnce(t *testing.T) {
 }
 
 func TestBroadcastsReachEveryHost(t *testing.T) {
-	inBothModes(t, func(t *testing.T, mode ipoib.Mode) {
+	inEverySetup(t, func(t *testing.T, mode ipoib.Mode) {
 		a, b, c := threeHosts(t)
 		upAll([]*host{a, b, c}, "--mode", mode)
 		a.run("ip route add default dev ib0")
@@ -112,7 +112,7 @@ func TestBroadcastsReachEveryHost(t *testing.T) {
 
 // On RoCE no sender can know that a group is empty, so the packets count as sent.
 func TestAnEmptyGroupIsCountedNotLogged(t *testing.T) {
-	inBothModes(t, func(t *testing.T, mode ipoib.Mode) {
+	inEverySetup(t, func(t *testing.T, mode ipoib.Mode) {
 		a, b := twoHosts(t, jumbo)
 		daemons := upAll([]*host{a, b}, "--mode", mode)
 		a.routeGroups()

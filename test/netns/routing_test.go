@@ -14,7 +14,7 @@ import (
 //	a -- ib0 --+
 //	           +-- c, with the same
 func TestNextHopFollowsRoutesAndRules(t *testing.T) {
-	inBothModes(t, func(t *testing.T, mode ipoib.Mode) {
+	inEverySetup(t, func(t *testing.T, mode ipoib.Mode) {
 		a, b, c := threeHosts(t)
 		upAll([]*host{a, b, c}, "--mode", mode)
 		for family, far := range addrs("172.16.0.1", "fd01::1") {
@@ -42,7 +42,11 @@ func TestNextHopFollowsRoutesAndRules(t *testing.T) {
 			ip("rule add from", other, "table 100")
 			goesTo(b)
 			ip("rule add from", a.ips()[family], "table 100")
-			goesTo(c)
+			if isEthernet(t) && far.Is6() {
+				goesTo(b) // The kernel routes a socket's IPv6 before it picks the source.
+			} else {
+				goesTo(c)
+			}
 			ip("rule delete from", a.ips()[family], "table 100")
 			goesTo(b)
 
@@ -61,7 +65,7 @@ func TestNextHopFollowsRoutesAndRules(t *testing.T) {
 //	edge eth1 -- 1500 bytes -- eth1 b --+
 //	                               ib0  +-- c, with the same
 func TestHostRoutesBetweenTheLinkAndEthernet(t *testing.T) {
-	inBothModes(t, func(t *testing.T, mode ipoib.Mode) {
+	inEverySetup(t, func(t *testing.T, mode ipoib.Mode) {
 		a, b, c := threeHosts(t)
 		edge := newHost(t, "edge")
 		edge.ip4, edge.ip6 = netip.MustParseAddr("198.51.100.2"), netip.MustParseAddr("fd02::2")

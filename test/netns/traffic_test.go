@@ -11,23 +11,30 @@ import (
 // The topology is twoHosts.
 func TestTrafficInEachPairOfModes(t *testing.T) {
 	t.Parallel()
-	for _, u := range []underlay{jumbo, standard, {mtu: 9000, ipv6: true}, {mtu: 1500, ipv6: true}} {
-		for _, modes := range [][2]ipoib.Mode{{datagram, datagram}, {datagram, connected}, {connected, datagram}, {connected, connected}} {
-			t.Run(fmt.Sprintf("%v/%s-%s", u, modes[0], modes[1]), func(t *testing.T) {
-				t.Parallel()
-				a, b := twoHosts(t, u)
-				first := a.serve(raceBinary(), "ib0", a.usualOptions(), "--mode", modes[0])
-				b.up("--mode", modes[1])
-				first.ready()
-
-				checkSending(a, b, modes[0], u)
-				checkSending(b, a, modes[1], u)
-				exchangeBulk(a, b)
-				checkTransport(a, modes[0])
-				checkTransport(b, modes[1])
-			})
+	onBothSides(t, func(t *testing.T) {
+		t.Parallel()
+		underlays := []underlay{jumbo, {mtu: 1500, ipv6: true}}
+		if !isEthernet(t) { // A host side cannot tell these from the first two.
+			underlays = append(underlays, standard, underlay{mtu: 9000, ipv6: true})
 		}
-	}
+		for _, u := range underlays {
+			for _, modes := range [][2]ipoib.Mode{{datagram, datagram}, {datagram, connected}, {connected, datagram}, {connected, connected}} {
+				t.Run(fmt.Sprintf("%v/%s-%s", u, modes[0], modes[1]), func(t *testing.T) {
+					t.Parallel()
+					a, b := twoHosts(t, u)
+					first := a.serve(raceBinary(), "ib0", a.usualOptions(), "--mode", modes[0])
+					b.up("--mode", modes[1])
+					first.ready()
+
+					checkSending(a, b, modes[0], u)
+					checkSending(b, a, modes[1], u)
+					exchangeBulk(a, b)
+					checkTransport(a, modes[0])
+					checkTransport(b, modes[1])
+				})
+			}
+		}
+	})
 }
 
 // checkSending sends pings and datagrams as large as the mode allows.
