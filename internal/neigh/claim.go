@@ -44,7 +44,10 @@ type claim struct {
 	probes        int // still to send
 	announcements int // still to send
 	contested     bool
-	rival         wire.Address
+	contestedAt   time.Time
+	// defended says that a newcomer probed for the address while it was ours alone.
+	defended bool
+	rival    wire.Address
 
 	timer               when.Timer[*claim]
 	listed, unannounced walk.Node[*claim]
@@ -63,7 +66,7 @@ const (
 
 // restart begins a claim, or begins it again.
 func (t *Table) restart(c *claim) {
-	c.state, c.probes, c.contested = held, 1, false
+	c.state, c.probes, c.contested, c.defended = held, 1, false, false
 	if c.ip.Is6() && c.noDAD {
 		c.probes = 0
 	} else if c.ip.Is6() {
@@ -91,10 +94,13 @@ func (t *Table) Claiming(except netip.Addr) (netip.Addr, bool) {
 	return netip.Addr{}, false
 }
 
-// FailedDAD reports whether another host had our address ip first.
-func (t *Table) FailedDAD(ip netip.Addr) bool {
+// ShouldYield reports whether our IPv6 address ip, if any other would do as well, is
+// better left to a rival. That is so unless we had it first, even if the rival's
+// answer came too late for DAD. It is so in any case if the rival keeps it.
+func (t *Table) ShouldYield(ip netip.Addr, now time.Time) bool {
+	const patience = 5 * time.Second
 	c := t.claims[ip]
-	return c != nil && c.state == duplicate
+	return c != nil && c.contested && (!c.defended || now.Sub(c.contestedAt) > patience)
 }
 
 // Claims are paced to fit the adapter's reserved control send slots.
@@ -177,7 +183,7 @@ func (t *Table) contest(c *claim, rival wire.Address, now time.Time) {
 	if c.contested {
 		return
 	}
-	c.contested = true
+	c.contested, c.contestedAt = true, now
 	t.cfg.Stats.Add(stats.DuplicateAddresses, 1)
 	message := "duplicate address: another host has it too; remove it from one of them"
 	if rival.GID == t.cfg.Link.Self().GID {

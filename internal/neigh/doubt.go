@@ -20,8 +20,8 @@ type doubts struct {
 	doubting walk.Cursor[*entry]
 }
 
-// DoubtStation makes a station's entries stale, so that the next packet for any
-// of its addresses starts a probe.
+// DoubtStation probes for those of a station's addresses that are in use. The others
+// are stale, and so are probed at their next packet.
 func (t *Table) DoubtStation(id wire.ID, now time.Time) {
 	t.doubted[id] = true
 	t.doubtAt = when.Earliest(t.doubtAt, now.Add(doubtDelay))
@@ -36,7 +36,7 @@ func (t *Table) applyDoubts(now time.Time) {
 	}
 	for e := range t.doubting.Next(entriesPerTick) {
 		if e.state == reachable && t.applying[e.station.ID] {
-			t.enter(e, stale, now)
+			t.enter(e, probe, now)
 		}
 	}
 }

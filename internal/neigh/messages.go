@@ -1,6 +1,7 @@
 package neigh
 
 import (
+	"net/netip"
 	"time"
 
 	"ipoibd/internal/wire"
@@ -55,25 +56,36 @@ func (t *Table) HandleND(m wire.ND, now time.Time) {
 func (t *Table) handleSolicitation(m *wire.ND, now time.Time) {
 	c := t.claims[m.Target]
 	switch {
-	case c == nil, c.state == duplicate:
+	case c == nil:
+		t.answerForAnycast(m, now)
+	case c.state == duplicate:
 	case m.Src.IsUnspecified() && c.state == tentative:
 		t.contest(c, wire.Address{}, now)
 	case m.Src.IsUnspecified():
+		c.defended = c.defended || !c.contested
 		t.advertise(c, now)
-	case t.claims[m.Src] == nil:
-		to := m.Link
-		if m.HasLink() {
-			t.learn(m.Src, to, addressed, now)
-		} else if e := t.use(m.Src, m.Target, now); e != nil && e.state != incomplete {
-			to = e.station
-		} else {
-			return // we will know it when it asks again
-		}
-		t.sendND(wire.ND{
-			Type: wire.NeighbourAdvertisement, Src: m.Target, Dst: m.Src, Target: m.Target,
-			Router: t.policy.Router, Solicited: true, Override: c.state == held,
-		}, &to, now)
+	default:
+		t.answer(m, m.Target, c.state == held, now)
 	}
+}
+
+// answer advertises a solicitation's target to its sender, from the address source.
+func (t *Table) answer(m *wire.ND, source netip.Addr, override bool, now time.Time) {
+	if t.claims[m.Src] != nil {
+		return
+	}
+	to := m.Link
+	if m.HasLink() {
+		t.learn(m.Src, to, addressed, now)
+	} else if e := t.use(m.Src, source, now); e != nil && e.state != incomplete {
+		to = e.station
+	} else {
+		return // we will know it when it asks again
+	}
+	t.sendND(wire.ND{
+		Type: wire.NeighbourAdvertisement, Src: source, Dst: m.Src, Target: m.Target,
+		Router: t.policy.Router, Solicited: true, Override: override,
+	}, &to, now)
 }
 
 // handleAdvertisement follows RFC 4861, section 7.2.5.

@@ -229,7 +229,7 @@ func TestADuplicateIsReportedUntilItGoes(t *testing.T) {
 		if rival, contested := c.rival(); !contested || rival != b.self.Address || c.cfg.Stats.Counts[stats.DuplicateAddresses] != 1 {
 			t.Errorf("rival %v, %v, counted %d times", rival, contested, c.cfg.Stats.Counts[stats.DuplicateAddresses])
 		}
-		if shared.Is6() && (!c.FailedDAD(shared) || !a.reaches(addresses[1], b)) {
+		if shared.Is6() && (c.claims[shared].state != duplicate || !a.reaches(addresses[1], b)) {
 			t.Error("the newcomer took an IPv6 address from its owner")
 		}
 		b.own()

@@ -65,7 +65,8 @@ type Table struct {
 	flushing, clearing walk.Cursor[*entry]
 	doubts
 
-	own addresses
+	own     addresses
+	anycast map[netip.Addr]bool
 	claimer
 
 	scratch []byte
@@ -73,7 +74,7 @@ type Table struct {
 
 // New returns an empty table, for a link that is down. Call SetPolicy before use.
 func New(c Config) *Table {
-	t := &Table{cfg: c, entries: map[netip.Addr]*entry{}}
+	t := &Table{cfg: c, entries: map[netip.Addr]*entry{}, anycast: map[netip.Addr]bool{}}
 	t.doubted, t.claims = map[wire.ID]bool{}, map[netip.Addr]*claim{}
 	t.own.byPrefix, t.own.bySubnet = map[netip.Prefix]*address{}, map[netip.Prefix]*walk.List[*address]{}
 	return t

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"hash/fnv"
 	"net/netip"
+	"time"
 
 	"ipoibd/internal/host"
 	"ipoibd/internal/packet"
@@ -68,11 +69,11 @@ func (s *side) restoreLinkLocal() {
 	}
 }
 
-// replaceLinkLocal picks another address if DAD found ours taken, as it does when
-// two containers share a port.
-func (s *side) replaceLinkLocal() {
+// replaceLinkLocal picks another address if ours is taken, as it is when two
+// containers share a port.
+func (s *side) replaceLinkLocal(now time.Time) {
 	const maxCollisions = 3
-	if l := &s.linkLocal; l.collisions < maxCollisions && s.neighbours.FailedDAD(l.ip) {
+	if l := &s.linkLocal; l.collisions < maxCollisions && s.neighbours.ShouldYield(l.ip, now) {
 		l.collisions++
 		s.addLinkLocal()
 	}

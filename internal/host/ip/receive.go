@@ -54,7 +54,7 @@ func (s *side) deliverND(ip []byte, from verbs.Source, now time.Time) (forHost [
 		return nil, false
 	}
 	s.neighbours.HandleND(m, now)
-	s.replaceLinkLocal()
+	s.replaceLinkLocal(now)
 	switch m.Type {
 	case wire.NeighbourSolicitation, wire.NeighbourAdvertisement:
 		return nil, true

@@ -68,6 +68,12 @@ func (s *side) Handle(e *host.Event, now time.Time) {
 	case host.GroupLeft:
 		s.Link.Unsubscribe(e.Group, ud.ForHost, now)
 		s.noteRouter(e)
+	case host.AnycastJoined:
+		s.neighbours.AddAnycast(e.Group)
+		s.Link.Subscribe(wire.SolicitedNode(e.Group), ud.ForAddress)
+	case host.AnycastLeft:
+		s.neighbours.RemoveAnycast(e.Group)
+		s.Link.Unsubscribe(wire.SolicitedNode(e.Group), ud.ForAddress, now)
 	case host.HopFound:
 		s.hopFound(e.Flow, e.Hop, now)
 	case host.Failed:
