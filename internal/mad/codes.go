@@ -5,20 +5,25 @@ import (
 	"time"
 )
 
+// MaxMTU is InfiniBand's largest, and the most that verbs can express.
+const MaxMTU = 4096
+
+// The last two are Omni-Path's, whose manager gives them in paths and groups.
+var mtus = [...]int{1: 256, 2: 512, 3: 1024, 4: 2048, 5: MaxMTU, 6: 8192, 7: 10240}
+
 // MTUBytes returns the size that an MTU code stands for, or 0 for no valid code.
 func MTUBytes(code uint8) int {
-	if code < 1 || code > 5 {
+	if int(code) >= len(mtus) {
 		return 0
 	}
-	return 128 << code
+	return mtus[code]
 }
 
-// MTUCode returns the code of the largest MTU that is at most the given size,
-// or 0 if there is none.
-func MTUCode(bytes int) uint8 {
-	code := uint8(5)
-	for code > 0 && MTUBytes(code) > bytes {
-		code--
+// MTUCode returns the code of the largest InfiniBand MTU that is at most the given
+// size, or 0 if there is none.
+func MTUCode(bytes int) (code uint8) {
+	for mtus[code+1] <= min(bytes, MaxMTU) {
+		code++
 	}
 	return code
 }

@@ -64,9 +64,10 @@ func ParseSA(b []byte) (SA, error) {
 }
 
 // Answers reports whether m has the method and the kind of record that answer
-// the request.
+// the request. With SR-IOV, mlx4 answers leaves itself, and as if they were joins.
 func (m SA) Answers(request SA) bool {
-	return m.Method == request.Method.Response() && m.Record.attribute() == request.Record.attribute()
+	method := m.Method == request.Method.Response() || m.Method == GetResp
+	return method && m.Record.attribute() == request.Record.attribute()
 }
 
 // An MTU, rate or lifetime shares its byte with a selector. Ours is always

@@ -31,7 +31,7 @@ type Client struct {
 
 	port      verbs.PortInfo
 	pkey      wire.PKey
-	shared    bool
+	sharing   Sharing
 	broadcast mad.MCMemberRecord // zero until the group is joined
 	held      map[wire.GID]mad.JoinState
 
@@ -93,8 +93,8 @@ func (c *Client) SetPort(info verbs.PortInfo, pkey wire.PKey) {
 	c.port, c.pkey = info, pkey.Full()
 }
 
-// SetShared takes effect from the next leave that is sent.
-func (c *Client) SetShared(shared bool) { c.shared = shared }
+// SetShared takes effect from the next request that is sent.
+func (c *Client) SetShared(s Sharing) { c.sharing = s }
 
 // Busy reports whether requests are outstanding.
 func (c *Client) Busy() bool { return len(c.inFlight) > 0 || len(c.ready) > 0 }

@@ -16,17 +16,19 @@ const (
 
 // computed is the Subnet of a RoCE port, where a GID is an IP address.
 type computed struct {
-	port    verbs.PortInfo
-	answers []func(time.Time) // held until Tick, as an administrator's would be
-	due     time.Time
+	port             verbs.PortInfo
+	trafficClass, sl uint8
+	answers          []func(time.Time) // held until Tick, as an administrator's would be
+	due              time.Time
 }
 
-// NewComputed returns the Subnet for a RoCE port.
-func NewComputed() Subnet { return &computed{} }
+// NewComputed returns the Subnet for a RoCE port, whose paths all have this traffic
+// class and service level.
+func NewComputed(trafficClass, sl uint8) Subnet { return &computed{trafficClass: trafficClass, sl: sl} }
 
 func (c *computed) SetPort(info verbs.PortInfo, _ wire.PKey) { c.port = info }
 
-func (c *computed) SetShared(bool) {}
+func (c *computed) SetShared(Sharing) {}
 
 func (c *computed) Join(mgid wire.GID, _ Membership, now time.Time, done func(Group, error, time.Time)) {
 	c.later(now, func(now time.Time) {
@@ -49,7 +51,7 @@ func (c *computed) Path(dgid wire.GID, now time.Time, done func(verbs.Path, erro
 }
 
 func (c *computed) pathTo(dgid wire.GID) verbs.Path {
-	return verbs.Path{DGID: dgid, MTU: c.port.MTU, HopLimit: roceHopLimit, Lifetime: roceLifetime}
+	return verbs.Path{DGID: dgid, MTU: c.port.MTU, HopLimit: roceHopLimit, Lifetime: roceLifetime, TrafficClass: c.trafficClass, SL: c.sl}
 }
 
 func (c *computed) later(now time.Time, answer func(time.Time)) {

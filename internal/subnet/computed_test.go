@@ -12,7 +12,7 @@ import (
 func TestComputedAnswersOnTheNextTick(t *testing.T) {
 	now := time.Unix(1e9, 0)
 	self, peer := wire.GID(netip.MustParseAddr("192.0.2.1").As16()), wire.GID(netip.MustParseAddr("192.0.2.2").As16())
-	s := NewComputed()
+	s := NewComputed(106, 3)
 	s.SetPort(verbs.PortInfo{GID: self, MTU: 1024}, wire.DefaultPKey)
 
 	var group outcome[Group]
@@ -32,11 +32,11 @@ func TestComputedAnswersOnTheNextTick(t *testing.T) {
 	path.want(t, nil)
 	otherVersion.want(t, ErrNotFound, "IP version")
 
-	want := verbs.Path{DGID: peer, MTU: 1024, HopLimit: 64, Lifetime: roceLifetime}
+	want := verbs.Path{DGID: peer, MTU: 1024, HopLimit: 64, Lifetime: roceLifetime, TrafficClass: 106, SL: 3}
 	if path.value != want || s.Busy() || !s.Deadline().IsZero() {
 		t.Errorf("path %+v, deadline %v", path.value, s.Deadline())
 	}
-	if want.DGID = wire.RoCEGroup(broadcast, self); group.value != (Group{want, wire.DefaultQKey}) {
+	if want.DGID = wire.RoCEGroup(broadcast, self); group.value != (Group{Path: want, QKey: wire.DefaultQKey}) {
 		t.Errorf("group %+v", group.value)
 	}
 }

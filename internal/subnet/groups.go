@@ -23,26 +23,49 @@ const (
 	maxDoubtful = 4096
 )
 
+var errNoListener = fmt.Errorf("%w: no port has joined it to receive", ErrNoGroup)
+
 type joinDone = func(Group, error, time.Time)
 
 // Join joins a group. Join the broadcast group first: other groups are created
 // with its parameters.
 func (c *Client) Join(mgid wire.GID, m Membership, now time.Time, done func(Group, error, time.Time)) {
 	c.submit(lane{mgid: mgid}, now, func() *step {
-		switch {
+		switch held := c.held[mgid]; {
 		case m != SendOnly:
 			return c.join(mgid, mad.FullMember, done)
-		case c.held[mgid]&mad.SendOnlyNonMember != 0:
-			return c.join(mgid, mad.SendOnlyNonMember, done)
+		case held&mad.SendOnlyNonMember != 0, held == 0 && c.sharing != Alone:
+			return c.joinExisting(mgid, done)
 		}
 		return c.join(mgid, mad.SendOnlyFullMember, done)
 	})
 }
 
+// joinExisting joins as a non-member, which keeps no group alive, and is a state
+// that Linux never uses. It cannot create the group, and OpenSM logs an error for
+// each try, so it looks first.
+func (c *Client) joinExisting(mgid wire.GID, done joinDone) *step {
+	return &step{groupQuery(mgid), func(answer mad.SA, err error, now time.Time) *step {
+		if err == nil {
+			if answer.Status != mad.StatusNoRecords {
+				return c.join(mgid, mad.SendOnlyNonMember, done)
+			}
+			c.forget(mgid, mad.SendOnlyNonMember)
+			err = errNoListener
+		}
+		done(Group{}, fmt.Errorf("joining %v: %w", mgid, err), now)
+		return nil
+	}}
+}
+
+func groupQuery(mgid wire.GID) mad.SA {
+	return mad.SA{Method: mad.Get, Mask: mad.MemberMGID, Record: mad.MCMemberRecord{MGID: mgid}}
+}
+
 func (c *Client) join(mgid wire.GID, state mad.JoinState, done joinDone) *step {
 	broadcast := mgid == wire.BroadcastMGID(c.pkey)
 	record, mask := mad.MCMemberRecord{}, joinMask
-	if state == mad.FullMember && !broadcast && c.broadcast.MTU != 0 {
+	if state != mad.SendOnlyNonMember && !broadcast && c.broadcast.MTU != 0 {
 		record, mask = c.broadcast, createMask
 		record.MLID, record.Lifetime, record.Scope = 0, 0, 0
 	}
@@ -59,10 +82,11 @@ func (c *Client) join(mgid wire.GID, state mad.JoinState, done joinDone) *step {
 		case answer.Status == 0:
 			c.held[mgid] |= state
 			group, err = c.joined(mgid, answer)
+			group.Fragile = err == nil && state == mad.SendOnlyNonMember
 		default:
 			c.forget(mgid, state)
 			if state == mad.SendOnlyFullMember && lacksSendOnlyFull(answer.Status) {
-				return c.join(mgid, mad.SendOnlyNonMember, done)
+				return c.joinExisting(mgid, done)
 			}
 			if broadcast {
 				return c.explainBroadcast(mgid, answer.Status, done)
@@ -88,7 +112,7 @@ func joinRefusal(state mad.JoinState, status mad.Status) error {
 	// join never can, and is then called invalid.
 	if status == mad.StatusTooFewComponents || status == mad.StatusNoRecords ||
 		status == mad.StatusInvalid && state == mad.SendOnlyNonMember {
-		return fmt.Errorf("%w: no port has joined it to receive", ErrNoGroup)
+		return errNoListener
 	}
 	return refusal(status)
 }
@@ -120,8 +144,7 @@ func (c *Client) joined(mgid wire.GID, answer mad.SA) (Group, error) {
 
 // explainBroadcast looks the group up, since one status covers many causes.
 func (c *Client) explainBroadcast(mgid wire.GID, refused mad.Status, done joinDone) *step {
-	request := mad.SA{Method: mad.Get, Mask: mad.MemberMGID, Record: mad.MCMemberRecord{MGID: mgid}}
-	return &step{request, func(answer mad.SA, err error, now time.Time) *step {
+	return &step{groupQuery(mgid), func(answer mad.SA, err error, now time.Time) *step {
 		var cause error
 		switch found := err == nil && answer.Status == 0; {
 		case !c.inPartition():
@@ -149,7 +172,11 @@ func (c *Client) inPartition() bool {
 }
 
 func (c *Client) checkMTU(group mad.MCMemberRecord) error {
-	if mtu := mad.MTUBytes(group.MTU); mtu > c.port.MTU {
+	switch mtu := mad.MTUBytes(group.MTU); {
+	case mtu > mad.MaxMTU:
+		return fmt.Errorf("%w: the group's MTU is %d but ipoibd's datagrams hold at most %d; lower the MTU of the IPoIB multicast groups in the fabric manager's configuration (opafm.xml on Omni-Path)",
+			ErrRefused, mtu, mad.MaxMTU)
+	case mtu > c.port.MTU:
 		return fmt.Errorf("%w: the group's MTU is %d but the port's is %d; raise the port's, or set mtu=%d for partition %v in the subnet manager's partitions.conf",
 			ErrRefused, mtu, c.port.MTU, mad.MTUCode(c.port.MTU), c.pkey)
 	}
@@ -179,7 +206,8 @@ func (c *Client) Leave(mgid wire.GID, m Membership, now time.Time) {
 func (c *Client) leave(mgid wire.GID, states []mad.JoinState) *step {
 	for i, state := range states {
 		held := c.held[mgid]&state != 0
-		if c.forget(mgid, state); !held || c.shared {
+		needed := c.sharing == WithDaemon || c.sharing == WithKernel && state != mad.SendOnlyNonMember
+		if c.forget(mgid, state); !held || needed {
 			continue
 		}
 		record := mad.MCMemberRecord{MGID: mgid, PortGID: c.port.GID, JoinState: state}

@@ -55,33 +55,86 @@ func TestAsksAsLinuxDoesAndUnderstandsOpenSM(t *testing.T) {
 	a.wantIdle()
 }
 
-func TestSendOnlyJoinCreatesNoGroup(t *testing.T) {
+func TestSendOnlyJoinCreatesTheGroupAsLinuxDoes(t *testing.T) {
 	a := newAdministrator(t)
 	a.askJoin(broadcast, Member)
 	a.admit(a.take())
 	o := a.askJoin(someGroup, SendOnly)
-	a.refuse(a.takeMember(mad.Set, 0x10083, 8), mad.StatusTooFewComponents)
-	o.want(t, ErrNoGroup)
+	a.admit(a.takeMember(mad.Set, 0x173f7, 8))
+	if o.want(t, nil); o.value.Fragile {
+		t.Error("a full member's group is fragile")
+	}
 	a.Leave(someGroup, SendOnly, a.now)
+	a.admit(a.takeMember(mad.Delete, 0x10003, 8))
 	a.wantIdle()
+}
+
+// admitNonMember answers the look and the join that make a send-only non-member.
+func (a *administrator) admitNonMember() {
+	a.t.Helper()
+	a.admit(a.takeMember(mad.Get, 1, 0))
+	a.admit(a.takeMember(mad.Set, 0x10083, 4))
 }
 
 func TestSendOnlyJoinWithAnOlderManager(t *testing.T) {
 	a := newAdministrator(t)
 	empty := a.askJoin(someGroup, SendOnly)
 	a.refuse(a.takeMember(mad.Set, 0x10083, 8), mad.StatusInvalid)
-	a.refuse(a.takeMember(mad.Set, 0x10083, 4), mad.StatusInvalid)
+	a.refuse(a.takeMember(mad.Get, 1, 0), mad.StatusNoRecords)
 	empty.want(t, ErrNoGroup)
 
 	o := a.askJoin(someGroup, SendOnly)
 	a.askJoin(someGroup, SendOnly)
 	a.Leave(someGroup, SendOnly, a.now)
 	a.refuse(a.takeMember(mad.Set, 0x10083, 8), mad.StatusInvalid)
-	a.admit(a.takeMember(mad.Set, 0x10083, 4))
+	a.admitNonMember()
 	o.want(t, nil)
-	a.admit(a.takeMember(mad.Set, 0x10083, 4))
+	a.admitNonMember()
 	a.admit(a.takeMember(mad.Delete, 0x10003, 4))
 	a.wantIdle()
+}
+
+func TestSendOnlyStateIsReleasedBesideTheKernelButNotBesideADaemon(t *testing.T) {
+	for _, sharing := range []Sharing{WithKernel, WithDaemon} {
+		a := newAdministrator(t)
+		a.SetShared(sharing)
+		o := a.askJoin(someGroup, SendOnly)
+		a.admitNonMember()
+		if o.want(t, nil); !o.value.Fragile {
+			t.Error("a non-member's group is not fragile")
+		}
+		if a.Leave(someGroup, SendOnly, a.now); sharing == WithKernel {
+			a.admit(a.takeMember(mad.Delete, 0x10003, 4))
+		}
+		a.wantIdle()
+	}
+}
+
+func TestALeaveMayBeAnsweredAsByMlx4(t *testing.T) {
+	a := newAdministrator(t)
+	a.askJoin(someGroup, Member)
+	a.admit(a.take())
+	a.Leave(someGroup, Member, a.now)
+	leave := a.takeMember(mad.Delete, 0x10003, 1)
+	leave.Method = mad.Get // so that the answer is a GetResp
+	a.admit(leave)
+	a.wantIdle()
+}
+
+func TestOmniPathMTUs(t *testing.T) {
+	for code, size := range map[uint8]string{6: "8192", 7: "10240"} {
+		a := newAdministrator(t)
+		path, record := a.askPath(somePort), somePath
+		record.MTU = code
+		a.reply(a.take(), 0, record)
+		if path.want(t, nil); path.value.MTU != labPort.MTU {
+			t.Errorf("code %d gave a path with MTU %d", code, path.value.MTU)
+		}
+		link, group := a.askJoin(broadcast, Member), labBroadcast
+		group.MTU = code
+		a.reply(a.take(), 0, group)
+		link.want(t, ErrRefused, size, "at most 4096", "opafm.xml")
+	}
 }
 
 func TestRequestsForOneGroupKeepTheirOrder(t *testing.T) {
@@ -118,7 +171,7 @@ func TestUnansweredJoinIsLeftToo(t *testing.T) {
 
 func TestNeverLeavesBesideTheKernel(t *testing.T) {
 	a := newAdministrator(t)
-	a.SetShared(true)
+	a.SetShared(WithKernel)
 	a.Join(broadcast, Member, a.now, func(_ Group, _ error, now time.Time) { a.Leave(broadcast, Member, now) })
 	a.admit(a.take())
 	if a.wantIdle(); len(a.inbox) != 0 || len(a.held) != 0 {

@@ -46,7 +46,7 @@ func (c *Client) pathFrom(dgid wire.GID, answer mad.SA) (verbs.Path, error) {
 	}
 	return verbs.Path{
 		DGID:         dgid,
-		MTU:          mad.MTUBytes(r.MTU),
+		MTU:          min(mad.MTUBytes(r.MTU), c.port.MTU),
 		DLID:         r.DLID,
 		SLID:         r.SLID,
 		SL:           r.SL,

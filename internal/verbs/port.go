@@ -44,6 +44,8 @@ type Config struct {
 	// SendQueue and RecvQueue count full-size messages. Zero means a default,
 	// and an adapter lowers them to what the device allows.
 	SendQueue, RecvQueue int
+	// TrafficClass is that of all paths on RoCE, for an adapter that sets it once.
+	TrafficClass uint8
 
 	Stats *stats.Set
 	Rand  *rand.Rand // for queue pair numbers and jitter
@@ -100,9 +102,9 @@ type PortInfo struct {
 	LID, SMLID wire.LID
 	SMSL       uint8
 	// KernelIPoIB says that the kernel has an IPoIB interface on this port, in
-	// any namespace, and so shares our GID and our memberships at the subnet
-	// administrator.
-	KernelIPoIB bool
+	// any namespace, which has our GID. KernelUp says that one is up, or may be, and
+	// so shares our memberships at the subnet administrator.
+	KernelIPoIB, KernelUp bool
 }
 
 // Path says how to reach a port or a group.

@@ -82,10 +82,11 @@ func (s *Subnet) ask(from *HCA, to wire.LID, request []byte) (answer []byte, del
 	if err != nil || from.down || s.stopped || to != s.smLID || s.happens(s.Faults.RequestLoss) {
 		return nil, 0
 	}
+	from.Requests++
 	if s.happens(s.Faults.Busy) {
 		m.Status = mad.StatusBusy
-	} else {
-		m.Record, m.Status = s.serve(from, m)
+	} else if m.Record, m.Status = s.serve(from, m); m.Status != 0 && m.Method != mad.Get {
+		from.Errors++
 	}
 	if s.happens(s.Faults.AnswerLoss) {
 		return nil, 0

@@ -116,8 +116,12 @@ func (s *Subnet) happens(chance float64) bool { return chance > 0 && s.random.Fl
 type HCA struct {
 	// KernelCM says that ib_cm holds the CM class.
 	KernelCM bool
-	// KernelIPoIB is what the port reports. As on Linux, a change raises no event.
-	KernelIPoIB bool
+	// KernelIPoIB and KernelUp are what the port reports. A change raises no event,
+	// as for an interface in a namespace that cannot be watched.
+	KernelIPoIB, KernelUp bool
+	// Requests counts those that have reached the administrator, and Errors the joins
+	// and leaves that it has refused, for each of which OpenSM writes to its log.
+	Requests, Errors int
 
 	subnet    *Subnet
 	guid      wire.GUID
@@ -170,6 +174,13 @@ func (h *HCA) LeaveAll() {
 		delete(g.members, h)
 	}
 	h.subnet.dropEmptyGroups()
+}
+
+// Leave ends the port's full membership of one group, as the kernel's IPoIB does
+// when its last socket there closes.
+func (h *HCA) Leave(mgid wire.GID) {
+	s := h.subnet
+	s.leave(h, s.findGroup(func(g *group) bool { return g.MGID == mgid }), mad.MCMemberRecord{JoinState: mad.FullMember})
 }
 
 // Memberships returns the port's join states at the administrator, by MGID.

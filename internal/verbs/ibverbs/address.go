@@ -13,12 +13,16 @@ import (
 
 // address is a UD destination. Its handle lives until its last send completes.
 type address struct {
-	e        *endpoint
-	path     verbs.Path
-	qpn      wire.QPN
-	handle   ibv.AH
-	gidIndex int       // that the handle was made with
-	renewAt  time.Time // when to try again, if there is no handle
+	e      *endpoint
+	path   verbs.Path
+	qpn    wire.QPN
+	handle ibv.AH
+	// What the handle was made with.
+	gidIndex int
+	hop      *nextHop
+	reroutes int
+	renewAt  time.Time // the earliest next try
+
 	share    slab.Share
 	inFlight int
 	closed   bool
@@ -39,16 +43,34 @@ func (e *endpoint) NewAddress(path verbs.Path, qpn wire.QPN) (verbs.Address, err
 	return a, nil
 }
 
-// renew makes the handle, in place of any that there was.
-func (a *address) renew() (err error) {
-	_ = a.handle.Destroy()
-	state := a.e.port.state()
-	a.handle, a.gidIndex, a.renewAt = 0, state.gid.Index, a.e.now.Add(hopPause)
-	if err := a.e.checkNextHop(a.path.DGID); err != nil {
+// renew makes the handle, in place of any that there was. If it fails, the old one
+// stays as long as its GID does.
+func (a *address) renew() error {
+	e, state := a.e, a.e.port.state()
+	if a.gidIndex != state.gid.Index {
+		a.replace(0)
+	}
+	a.gidIndex, a.renewAt = state.gid.Index, e.now.Add(hopPause)
+	hop, err := e.findNextHop(a.path.DGID)
+	if err != nil {
 		return err
 	}
-	a.handle, err = a.e.device.NewAH(state.addressAttr(a.path))
+	handle, err := e.device.NewAH(state.addressAttr(a.path))
+	if err == nil {
+		a.replace(handle)
+		a.hop, a.reroutes = hop, e.hops.reroutes
+	}
 	return err
+}
+
+func (a *address) replace(handle ibv.AH) {
+	_ = a.handle.Destroy()
+	a.handle = handle
+}
+
+// outdated reports whether the handle is missing, or may have the wrong MAC address.
+func (a *address) outdated() bool {
+	return a.handle == 0 || a.hop != nil && (a.hop.outdated || a.reroutes != a.e.hops.reroutes)
 }
 
 func (a *address) Send(head, body []byte) bool { return a.send(head, body, false) }
@@ -59,7 +81,7 @@ func (a *address) send(head, body []byte, control bool) bool {
 	e, state := a.e, a.e.port.state()
 	usable := e.dead == nil && e.ud.bound && !a.closed
 	// A RoCE address that is removed and added again gets another index.
-	if usable && (a.gidIndex != state.gid.Index || a.handle == 0 && !e.now.Before(a.renewAt)) {
+	if usable && (a.gidIndex != state.gid.Index || a.outdated() && !e.now.Before(a.renewAt)) {
 		if a.inFlight > 0 {
 			return e.refuse()
 		}

@@ -3,6 +3,9 @@ package ibverbs
 import (
 	"errors"
 	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -22,7 +25,7 @@ type candidate struct {
 func (c candidate) String() string { return fmt.Sprintf("%s:%d", c.device.Name, c.port.Number) }
 
 // choose finds the port that want names. Where that leaves a choice, it takes
-// the first active port, else the first with a cable, else the first.
+// the first of those that rank highest.
 func choose(devices []DeviceReport, want string) (candidate, error) {
 	var best candidate
 	var all []string
@@ -39,7 +42,7 @@ func choose(devices []DeviceReport, want string) (candidate, error) {
 		for j := range device.Ports {
 			c := candidate{device, &device.Ports[j]}
 			all = append(all, c.String())
-			if c.matches(want) && (best.port == nil || c.readiness() > best.readiness()) {
+			if c.matches(want) && (best.port == nil || c.rank() > best.rank()) {
 				best = c
 			}
 		}
@@ -63,14 +66,38 @@ func (c candidate) matches(want string) bool {
 	return ok && guid == c.port.GUID
 }
 
-func (c candidate) readiness() int {
-	switch {
-	case c.port.State == verbs.PortActive:
-		return 2
-	case c.port.Phys == verbs.PhysLinkUp:
-		return 1
+// rank puts a cable first, then InfiniBand, then an active port. At boot a card's
+// Ethernet port is active well before the subnet manager has reached the other.
+func (c candidate) rank() (rank int) {
+	active := c.port.State == verbs.PortActive
+	for _, merit := range []bool{active || c.port.Phys == verbs.PhysLinkUp, c.port.LinkLayer == verbs.InfiniBand, active} {
+		if rank *= 2; merit {
+			rank++
+		}
 	}
-	return 0
+	if c.unfit() != nil {
+		return -1
+	}
+	return rank
+}
+
+const roceV2 = "RoCE v2"
+
+// unfit says why a port can never carry our datagrams, if that is so.
+func (c candidate) unfit() error {
+	if c.port.LinkLayer != verbs.Ethernet {
+		return nil
+	}
+	const remedy = "use the embedded adapter, with its Ethernet device as the underlay"
+	driver, _ := os.Readlink(string(devicesFolder().sub(c.device.Name, "device", "driver")))
+	if filepath.Base(driver) == "mlx4_core" {
+		return fmt.Errorf("%s is an mlx4 Ethernet port, which sends a program's datagrams as RoCE v1, and ipoibd needs v2; %s", c, remedy)
+	}
+	gids := readGIDs(portFolder(c.device.Name, c.port.Number))
+	if len(gids) > 0 && !slices.ContainsFunc(gids, func(g GIDReport) bool { return g.Type == roceV2 }) {
+		return fmt.Errorf("%s has only RoCE v1, and ipoibd needs v2; %s", c, remedy)
+	}
+	return nil
 }
 
 // parseGUID takes a GUID as ibstat prints it, or as sysfs does.

@@ -1,13 +1,8 @@
 package ibverbs
 
 import (
-	"encoding/binary"
-	"fmt"
-
 	"github.com/vishvananda/netlink"
-	"golang.org/x/sys/unix"
 
-	"ipoibd/internal/rtnl"
 	"ipoibd/internal/verbs/ibverbs/ibv"
 )
 
@@ -35,60 +30,4 @@ func (d ethernet) carried(code uint32) uint32 {
 		code--
 	}
 	return code
-}
-
-// ethernetWatch follows link notifications. A RoCE port's MTU follows that of
-// its Ethernet device, and no driver raises an event when it changes.
-type ethernetWatch struct {
-	monitor *rtnl.Monitor
-	last    ethernet // as last notified
-}
-
-func (e *endpoint) watchEthernet() error {
-	monitor, err := rtnl.Open(unix.RTNLGRP_LINK)
-	if err != nil {
-		return fmt.Errorf("cannot watch the Ethernet device: %w", err)
-	}
-	e.ethernet = &ethernetWatch{monitor: monitor, last: e.port.state().ethernet}
-	e.watch(monitor.Fd(), func() {
-		if e.ethernet.mtuChanged(e.port.state().ethernet.index) {
-			e.portChanged()
-		}
-	})
-	return nil
-}
-
-// mtuChanged reads a batch of notifications, and reports whether the MTU of the
-// device with this index may have changed.
-func (w *ethernetWatch) mtuChanged(index int) (changed bool) {
-	_, lost := w.monitor.Read(batchLen, func(m rtnl.Message) {
-		if m.Index() == index {
-			notified := ethernet{index, notifiedMTU(m)}
-			changed, w.last = changed || notified != w.last, notified
-		}
-	})
-	if lost {
-		w.last = ethernet{}
-	}
-	return changed || lost
-}
-
-// notifiedMTU returns the MTU in a link notification, or 0 if the link is gone.
-func notifiedMTU(m rtnl.Message) int {
-	if m.Type != unix.RTM_NEWLINK || len(m.Data) < unix.SizeofIfInfomsg {
-		return 0
-	}
-	for kind, value := range rtnl.Attributes(m.Data[unix.SizeofIfInfomsg:]) {
-		if kind == unix.IFLA_MTU && len(value) == 4 {
-			return int(binary.NativeEndian.Uint32(value))
-		}
-	}
-	return 0
-}
-
-func (w *ethernetWatch) close() error {
-	if w == nil {
-		return nil
-	}
-	return w.monitor.Close()
 }

@@ -2,58 +2,115 @@ package ibverbs
 
 import (
 	"bytes"
+	"encoding/binary"
+	"slices"
 
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
-	"ipoibd/internal/wire"
+	"ipoibd/internal/rtnl"
+	"ipoibd/internal/verbs/ibverbs/ibv"
 )
 
-// hasKernelIPoIB reports whether the kernel has an IPoIB interface on a port.
-// If it cannot tell it says yes, which at worst leaves a membership behind at exit.
-func hasKernelIPoIB(device string, port wire.GUID) bool {
-	if len(kernelInterfaces(port)) > 0 {
-		return true
+const ipoibModule = "ib_ipoib"
+
+// kernelIPoIB reports whether the kernel has an IPoIB interface on a port, and
+// whether one is up. Where it cannot tell it says yes, which at worst leaves a
+// membership behind. list is listResources, except in tests.
+func kernelIPoIB(id portID, list func(device string, kind resourceKind) []resource) (exists, up bool) {
+	visible := 0 // on any port of the device
+	for _, number := range devicesFolder().sub(id.name, "ports").numbers() {
+		names := kernelInterfaces(portGUID(portFolder(id.name, number)))
+		if visible += len(names); number == id.number {
+			exists, up = len(names) > 0, slices.ContainsFunc(names, isUp)
+		}
 	}
-	if !sysfs.sub("module", "ib_ipoib").exists() {
-		return false
+	if up || !sysfs.sub("module", ipoibModule).exists() {
+		return exists, up
 	}
 	// sysfs hides other namespaces' interfaces, but each has a protection
 	// domain. The kernel always has one of its own too, for management
 	// datagrams, so an empty answer means that we may not see them.
-	owners := kernelDomainOwners(device)
-	return len(owners) == 0 || owners["ib_ipoib"]
+	domains := list(id.name, protectionDomains)
+	if len(domains) == 0 {
+		return true, true
+	}
+	interfaces := len(slices.DeleteFunc(domains, func(r resource) bool { return r.module != ipoibModule }))
+	if interfaces <= visible {
+		return exists, false
+	}
+	// An interface's UD queue pair is in reset while it is down. mlx5's enhanced
+	// IPoIB has one that is not listed.
+	pairs := slices.DeleteFunc(list(id.name, queuePairs), func(r resource) bool { return r.module != ipoibModule || r.qpType != ibv.TypeUD })
+	running := func(r resource) bool { return r.port == id.number && r.state != ibv.StateReset }
+	return true, len(pairs) < interfaces || slices.ContainsFunc(pairs, running)
 }
 
-// kernelDomainOwners names the modules that hold a protection domain on a
-// device, as `rdma resource show pd` does.
-func kernelDomainOwners(device string) map[string]bool {
+func isUp(name string) bool { return sysfs.number("class", "net", name, "flags")&unix.IFF_UP != 0 }
+
+// resource is a line of `rdma resource show`.
+type resource struct {
+	module string // that holds it; empty for a process
+	// Of a queue pair.
+	port          int
+	qpType, state uint32
+}
+
+// resourceKind is a netlink command, and the attributes that its answers nest.
+type resourceKind struct {
+	command      int
+	table, entry uint16
+}
+
+var (
+	protectionDomains = resourceKind{commandGetDomains, attrDomains, attrDomain}
+	queuePairs        = resourceKind{commandGetQPs, attrQPs, attrQP}
+)
+
+// listResources returns the kernel's own resources on a device, or none on an error.
+func listResources(device string, kind resourceKind) (found []resource) {
 	link, err := netlink.RdmaLinkByName(device)
 	if err != nil {
 		return nil
 	}
-	request := nl.NewNetlinkRequest(netlinkDevices<<netlinkClientShift|commandGetDomains, unix.NLM_F_DUMP)
+	request := nl.NewNetlinkRequest(netlinkDevices<<netlinkClientShift|kind.command, unix.NLM_F_DUMP)
 	request.AddData(nl.NewRtAttr(attrDeviceIndex, nl.Uint32Attr(link.Attrs.Index)))
 	messages, err := request.Execute(unix.NETLINK_RDMA, 0)
 	if err != nil {
 		return nil
 	}
-	owners := map[string]bool{}
-	for _, name := range nested(nested(nested(messages, attrDomains), attrDomain), attrKernelName) {
-		owners[string(bytes.TrimRight(name, "\x00"))] = true
+	for _, entry := range nested(nested(messages, kind.table), kind.entry) {
+		if r := parseResource(entry); r.module != "" {
+			found = append(found, r)
+		}
 	}
-	return owners
+	return found
+}
+
+func parseResource(entry []byte) (r resource) {
+	for kind, value := range rtnl.Attributes(entry) {
+		switch {
+		case kind == attrKernelName:
+			r.module = string(bytes.TrimRight(value, "\x00"))
+		case kind == attrPort && len(value) == 4:
+			r.port = int(binary.NativeEndian.Uint32(value))
+		case kind == attrType && len(value) == 1:
+			r.qpType = uint32(value[0])
+		case kind == attrState && len(value) == 1:
+			r.state = uint32(value[0])
+		}
+	}
+	return r
 }
 
 // nested returns the values of one type in lists of netlink attributes.
 func nested(lists [][]byte, kind uint16) [][]byte {
 	var values [][]byte
 	for _, list := range lists {
-		attrs, _ := nl.ParseRouteAttr(list)
-		for _, attr := range attrs {
-			if attr.Attr.Type&^unix.NLA_F_NESTED == kind {
-				values = append(values, attr.Value)
+		for found, value := range rtnl.Attributes(list) {
+			if found == kind {
+				values = append(values, value)
 			}
 		}
 	}

@@ -1,6 +1,7 @@
 package ibverbs
 
 import (
+	"bytes"
 	"errors"
 	"net"
 	"net/netip"
@@ -10,6 +11,7 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
+	"ipoibd/internal/rtnl"
 	"ipoibd/internal/wire"
 )
 
@@ -32,46 +34,107 @@ const (
 
 var errSilentHop = errors.New("no answer to ARP or neighbour discovery on the Ethernet link; check that the peer is up")
 
-// nextHops guards the calls that need a MAC address.
-type nextHops struct{ pausedUntil time.Time }
+// nextHops guards the calls that need a MAC address, and notices when one that they
+// were given is outdated. mlx5 and others copy it into an address handle for good.
+type nextHops struct {
+	pausedUntil time.Time
+	known       map[netip.Addr]*nextHop
+	reroutes    int // changes of routes that may lead through the Ethernet device
+}
+
+// nextHop is a neighbour as the kernel once knew it.
+type nextHop struct {
+	mac      net.HardwareAddr
+	outdated bool
+}
 
 // checkNextHop fails if the kernel would sleep over a destination.
 func (e *endpoint) checkNextHop(to wire.GID) error {
-	p := e.port.state()
-	if !p.isRoCE() || to.IsMulticast() || p.ethernet.index == 0 {
-		return nil
-	}
-	return e.hops.check(p.ethernet.index, p.gid.GID.Addr(), to.Addr(), e.now)
+	_, err := e.findNextHop(to)
+	return err
 }
 
-// check starts the resolution of a next hop that the kernel does not know, and
+// findNextHop is checkNextHop that also returns the hop, if there is one to follow.
+func (e *endpoint) findNextHop(to wire.GID) (*nextHop, error) {
+	p := e.port.state()
+	if !p.isRoCE() || to.IsMulticast() || p.ethernet.index == 0 {
+		return nil, nil
+	}
+	return e.hops.find(p.ethernet.index, p.gid.GID.Addr(), to.Addr(), e.now)
+}
+
+// find starts the resolution of a next hop that the kernel does not know, and
 // gives it a moment. Where it cannot tell, it leaves the outcome to the kernel.
-func (h *nextHops) check(link int, from, to netip.Addr, now time.Time) error {
+func (h *nextHops) find(link int, from, to netip.Addr, now time.Time) (*nextHop, error) {
 	hop, ok := routeTo(link, from, to)
 	if !ok {
-		return nil
+		return nil, nil
 	}
-	switch state := neighbourState(hop); {
-	case state&hopKnown != 0:
-		return nil
-	case state == netlink.NUD_INCOMPLETE: // we have already waited for it
-		return errSilentHop
-	case !solicit(hop):
-		return nil
+	entry := neighbour(hop)
+	switch {
+	case entry.State == netlink.NUD_STALE:
+		solicit(hop) // the adapter's packets pass the kernel by, so nothing else has it checked
+	case entry.State == netlink.NUD_INCOMPLETE: // we have already waited for it
+		return nil, errSilentHop
+	case entry.State&hopKnown == 0 && !solicit(hop):
+		return nil, nil
 	}
 	paused := now.Before(h.pausedUntil)
-	for polls := 0; neighbourState(hop)&hopKnown == 0; polls++ {
-		if paused {
-			return errSilentHop
+	for polls := 0; entry.State&hopKnown == 0; polls++ {
+		if paused && polls > 0 {
+			return nil, errSilentHop
 		}
 		if polls == hopPolls {
 			h.pausedUntil = now.Add(hopPause)
-			return errSilentHop
+			return nil, errSilentHop
 		}
-		// The runtime would round so short a sleep up to a millisecond.
-		_ = unix.Nanosleep(&unix.Timespec{Nsec: int64(hopPoll)}, nil)
+		if polls > 0 {
+			// The runtime would round so short a sleep up to a millisecond.
+			_ = unix.Nanosleep(&unix.Timespec{Nsec: int64(hopPoll)}, nil)
+		}
+		entry = neighbour(hop)
 	}
-	return nil
+	return h.remember(&entry), nil
+}
+
+func (h *nextHops) remember(entry *netlink.Neigh) *nextHop {
+	h.update(entry)
+	ip, _ := netip.AddrFromSlice(entry.IP)
+	if h.known == nil {
+		h.known = map[netip.Addr]*nextHop{}
+	}
+	if h.known[ip] == nil {
+		h.known[ip] = &nextHop{mac: bytes.Clone(entry.HardwareAddr)}
+	}
+	return h.known[ip]
+}
+
+func (h *nextHops) update(entry *netlink.Neigh) {
+	ip, _ := netip.AddrFromSlice(entry.IP)
+	hop := h.known[ip]
+	if hop != nil && (entry.State == netlink.NUD_FAILED || entry.State&hopKnown != 0 && !bytes.Equal(entry.HardwareAddr, hop.mac)) {
+		hop.outdated = true
+		delete(h.known, ip)
+	}
+}
+
+// hopGroups are the notifications that notified needs.
+var hopGroups = []int{unix.RTNLGRP_NEIGH, unix.RTNLGRP_IPV4_ROUTE, unix.RTNLGRP_IPV6_ROUTE}
+
+// notified takes any notification, for the Ethernet device with the given index.
+func (h *nextHops) notified(m rtnl.Message, link int) {
+	switch {
+	case m.Type == unix.RTM_NEWNEIGH && len(m.Data) >= unix.SizeofNdMsg:
+		if entry, err := netlink.NeighDeserialize(m.Data); err == nil && entry.LinkIndex == link {
+			h.update(entry)
+		}
+	case (m.Type == unix.RTM_NEWROUTE || m.Type == unix.RTM_DELROUTE) && len(m.Data) >= unix.SizeofRtMsg:
+		for kind, value := range rtnl.Attributes(m.Data[unix.SizeofRtMsg:]) {
+			if kind == unix.RTA_MULTIPATH || kind == unix.RTA_OIF && bytes.Equal(value, nl.Uint32Attr(uint32(link))) {
+				h.reroutes++
+			}
+		}
+	}
 }
 
 // routeTo names the neighbour that leads to an address, if one does.
@@ -95,30 +158,30 @@ func solicit(hop netlink.Neigh) bool {
 	return netlink.NeighSet(&hop) == nil
 }
 
-// neighbourState returns NUD_NONE where the kernel has no entry.
-func neighbourState(hop netlink.Neigh) int {
+// neighbour returns the kernel's entry, whose state is NUD_NONE if there is none.
+func neighbour(hop netlink.Neigh) netlink.Neigh {
 	request := nl.NewNetlinkRequest(unix.RTM_GETNEIGH, 0)
 	request.AddData(&netlink.Ndmsg{Family: uint8(hop.Family), Index: uint32(hop.LinkIndex)})
 	request.AddData(nl.NewRtAttr(netlink.NDA_DST, hop.IP))
 	messages, err := request.Execute(unix.NETLINK_ROUTE, unix.RTM_NEWNEIGH)
 	if errors.Is(err, unix.EOPNOTSUPP) {
-		return listedState(hop)
+		return listedNeighbour(hop)
 	}
 	if err == nil && len(messages) > 0 {
 		if entry, err := netlink.NeighDeserialize(messages[0]); err == nil {
-			return entry.State
+			return *entry
 		}
 	}
-	return netlink.NUD_NONE
+	return hop
 }
 
-// listedState is for kernels before 5.0, which give only the whole table.
-func listedState(hop netlink.Neigh) int {
+// listedNeighbour is for kernels before 5.0, which give only the whole table.
+func listedNeighbour(hop netlink.Neigh) netlink.Neigh {
 	entries, _ := netlink.NeighList(hop.LinkIndex, hop.Family)
 	for i := range entries {
 		if entries[i].IP.Equal(hop.IP) {
-			return entries[i].State
+			return entries[i]
 		}
 	}
-	return netlink.NUD_NONE
+	return hop
 }

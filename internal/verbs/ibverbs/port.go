@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"path/filepath"
 	"sync"
 	"sync/atomic"
 
@@ -19,7 +20,9 @@ import (
 )
 
 type port struct {
-	portID
+	portID // with the name that the device was opened by
+	// file is the device's folder in infiniband_verbs, which knows its present name.
+	file     folder
 	device   *ibv.Device
 	limits   ibv.DeviceAttr
 	endpoint *endpoint
@@ -32,7 +35,7 @@ type port struct {
 }
 
 // Open opens the port that device names: NAME, NAME:PORT or a port GUID. With
-// "" it takes the first port, an active one if there is any.
+// "" it takes the likeliest port, on InfiniBand if any there has a cable.
 func Open(device string) (verbs.Port, error) {
 	p, err := open(device)
 	if err != nil {
@@ -61,7 +64,13 @@ func open(want string) (*port, error) {
 	if err != nil {
 		return nil, err
 	}
+	if err := c.unfit(); err != nil {
+		return nil, err
+	}
 	p := &port{portID: portID{c.device.Name, c.port.Number}}
+	if path, ok := findFile("infiniband_verbs", "uverbs", p.name, 0); ok {
+		p.file = sysfs.sub("class", "infiniband_verbs", filepath.Base(path))
+	}
 	p.latest.Store(&portState{portID: p.portID})
 	if p.device, err = openDevice(p.name); err != nil {
 		return nil, err
@@ -97,18 +106,16 @@ func (p *port) Info() (verbs.PortInfo, error) {
 		return verbs.PortInfo{}, fmt.Errorf("cannot query %s: %w", p, err)
 	}
 	info := verbs.PortInfo{
-		Device:   p.name,
+		Device:   s.name,
 		Number:   p.number,
 		State:    verbs.PortState(s.attr.State),
 		Phys:     verbs.PhysState(s.attr.PhysState),
 		MTU:      mtuBytes(s.attr.ActiveMTU),
-		NodeGUID: devicesFolder().sub(p.name).guid("node_guid"),
+		NodeGUID: devicesFolder().sub(s.name).guid("node_guid"),
 		GID:      s.gid.GID,
 		PKeys:    validPKeys(s.pkeys),
 	}
-	dir := portFolder(p.name, p.number)
-	info.PortGUID = portGUID(dir)
-	info.RateMbps, _, _ = parseRate(dir.text("rate"))
+	info.PortGUID, info.RateMbps = portGUID(portFolder(s.name, s.number)), s.rateMbps
 	if s.isRoCE() {
 		info.LinkLayer = verbs.Ethernet
 		if info.PortGUID == 0 {
@@ -118,7 +125,7 @@ func (p *port) Info() (verbs.PortInfo, error) {
 	}
 	info.LinkLayer = verbs.InfiniBand
 	info.LID, info.SMLID, info.SMSL = wire.LID(s.attr.LID), wire.LID(s.attr.SMLID), s.attr.SMSL
-	info.KernelIPoIB = hasKernelIPoIB(p.name, info.PortGUID)
+	info.KernelIPoIB, info.KernelUp = kernelIPoIB(s.portID, listResources)
 	return info, nil
 }
 

@@ -8,6 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"ipoibd/internal/mad"
 	"ipoibd/internal/verbs"
 	"ipoibd/internal/verbs/ibverbs/ibv"
 	"ipoibd/internal/wire"
@@ -46,7 +47,7 @@ func TestPKeyIndexPrefersFullMembership(t *testing.T) {
 
 func TestAddressAttr(t *testing.T) {
 	path := verbs.Path{DGID: gid("fe80::2"), DLID: 9, SLID: 0x13, SL: 1, Rate: 16}
-	p := &portState{portID: portID{number: 2}, attr: ibv.PortAttr{LMC: 2}}
+	p := &portState{portID: portID{number: 2}, attr: ibv.PortAttr{LMC: 2}, rateMbps: 200_000}
 	want := ibv.AddressAttr{DLID: 9, PathBits: 3, SL: 1, Rate: 16, Port: 2}
 	if got := p.addressAttr(path); got != want {
 		t.Errorf("with an LMC, got %+v", got)
@@ -63,6 +64,31 @@ func TestAddressAttr(t *testing.T) {
 	}
 	if got := p.addressAttr(verbs.Path{Rate: 23}); got.Rate != 0 {
 		t.Errorf("at 800 Gb/s, got rate %d", got.Rate)
+	}
+}
+
+func TestStaticRates(t *testing.T) {
+	const qdr, fdr, edr, hdr = 7, 12, 16, 17
+	for _, c := range []struct{ port, path, want uint8 }{
+		{fdr, fdr, 0}, {qdr, qdr, 0}, {fdr, edr, 0}, {fdr, qdr, qdr}, {hdr, edr, edr}, {hdr, fdr, fdr},
+		{fdr, 11, 3}, {fdr, 19, 6}, {0, fdr, qdr}, // 14 becomes 10 Gb/s, and 28 becomes 20
+	} {
+		if got := (&portState{rateMbps: mad.RateMbps(c.port)}).addressAttr(verbs.Path{Rate: c.path}).Rate; got != c.want {
+			t.Errorf("%+v: got %d", c, got)
+		}
+	}
+	// mlx4's library adds 5 to a code, and keeps four bits.
+	for code := range uint8(64) {
+		if got := (&portState{rateMbps: mad.RateMbps(fdr)}).staticRate(code); got+5 > 0xf {
+			t.Errorf("code %d became %d on an FDR port", code, got)
+		}
+	}
+}
+
+func TestRoCEPacketsGetThePathsMarking(t *testing.T) {
+	p := &portState{attr: ibv.PortAttr{LinkLayer: ibv.LinkLayerEthernet}}
+	if got := p.addressAttr(verbs.Path{TrafficClass: 106, SL: 3}); got.TrafficClass != 106 || got.SL != 3 {
+		t.Errorf("got %+v", got)
 	}
 }
 

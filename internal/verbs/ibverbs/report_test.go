@@ -2,6 +2,7 @@ package ibverbs
 
 import (
 	"errors"
+	"maps"
 	"os"
 	"path/filepath"
 	"reflect"
@@ -9,6 +10,7 @@ import (
 	"testing"
 
 	"ipoibd/internal/verbs"
+	"ipoibd/internal/verbs/ibverbs/ibv"
 	"ipoibd/internal/wire"
 )
 
@@ -91,7 +93,7 @@ func TestChoose(t *testing.T) {
 	devices, _ := readDevices()
 	const known = "this host has mlx4_0:1, mlx4_0:2, mlx5_0:1"
 	for device, want := range map[string]string{
-		"":                    "mlx5_0:1",
+		"":                    "mlx4_0:2",
 		"mlx4_0":              "mlx4_0:2",
 		"mlx4_0:1":            "mlx4_0:1",
 		"0x2c90300001001":     "mlx4_0:1",
@@ -128,14 +130,64 @@ func TestOpenSaysWhatIsMissing(t *testing.T) {
 	}
 }
 
-func TestKernelIPoIBIsAssumedInDoubt(t *testing.T) {
-	fakeHost(t, mixedHost)
-	if !hasKernelIPoIB("absent", 0x0002c90300001002) || hasKernelIPoIB("absent", 0x0002c90300001001) {
-		t.Error("without the module, only a visible interface counts")
+func mixedHostWith(changes map[string]string) map[string]string {
+	files := maps.Clone(mixedHost)
+	maps.Copy(files, changes)
+	return files
+}
+
+func TestRoCEIsChosenWhereInfiniBandHasNoCable(t *testing.T) {
+	fakeHost(t, mixedHostWith(map[string]string{"infiniband/mlx4_0/ports/2/phys_state": "2: Polling"}))
+	devices, _ := readDevices()
+	if c, err := choose(devices, ""); err != nil || c.String() != "mlx5_0:1" {
+		t.Errorf("got %v, %v", c, err)
 	}
-	fakeHost(t, map[string]string{"../module/ib_ipoib/refcnt": "0"})
-	if !hasKernelIPoIB("absent", 1) {
-		t.Error("the module is loaded and netlink says nothing, yet no interface is assumed")
+}
+
+func TestAPortWithoutRoCEv2DatagramsIsRefused(t *testing.T) {
+	fakeHost(t, mixedHostWith(map[string]string{
+		"infiniband/mlx4_0/device/vendor":             "0x15b3",
+		"infiniband/mlx4_0/ports/1/link_layer":        "Ethernet",
+		"infiniband/mlx4_0/ports/1/gid_attrs/types/0": "RoCE v2",
+		"infiniband/mlx5_0/ports/1/gid_attrs/types/3": "IB/RoCE v1",
+	}))
+	if err := os.Symlink("../../bus/pci/drivers/mlx4_core", string(devicesFolder().sub("mlx4_0", "device", "driver"))); err != nil {
+		t.Fatal(err)
+	}
+	for _, device := range []string{"mlx4_0:1", "mlx5_0"} {
+		if _, err := Open(device); err == nil || !strings.Contains(err.Error(), "RoCE v1") || !strings.Contains(err.Error(), "underlay") {
+			t.Errorf("%s gave %v", device, err)
+		}
+	}
+}
+
+func TestWhetherTheKernelsInterfaceIsUp(t *testing.T) {
+	const down, up, rts = "0x1002", "0x1003", 3
+	core, ipoib := resource{module: "ib_core"}, resource{module: ipoibModule}
+	stopped := resource{module: ipoibModule, qpType: ibv.TypeUD}
+	running := func(port int) resource { return resource{ipoibModule, port, ibv.TypeUD, rts} }
+	// Port 2's interface is in this namespace.
+	for name, c := range map[string]struct {
+		port           int
+		flags          string
+		domains, pairs []resource
+		exists, up     bool
+	}{
+		"up here":             {2, up, []resource{core, ipoib}, nil, true, true},
+		"down here":           {2, down, []resource{core, ipoib}, nil, true, false},
+		"on the other port":   {1, up, []resource{core, ipoib}, nil, false, false},
+		"up elsewhere":        {1, down, []resource{core, ipoib, ipoib}, []resource{stopped, running(1)}, true, true},
+		"down elsewhere":      {1, up, []resource{core, ipoib, ipoib}, []resource{stopped, running(2)}, true, false},
+		"enhanced, elsewhere": {1, down, []resource{core, ipoib, ipoib}, nil, true, true},
+		"nothing is listed":   {1, down, nil, nil, true, true},
+	} {
+		fakeHost(t, mixedHostWith(map[string]string{"../module/ib_ipoib/refcnt": "0", "net/ib1/flags": c.flags}))
+		exists, up := kernelIPoIB(portID{"mlx4_0", c.port}, func(_ string, kind resourceKind) []resource {
+			return map[resourceKind][]resource{protectionDomains: c.domains, queuePairs: c.pairs}[kind]
+		})
+		if exists != c.exists || up != c.up {
+			t.Errorf("%s: it exists: %v; it is up: %v", name, exists, up)
+		}
 	}
 }
 

@@ -1,10 +1,12 @@
 package ibverbs
 
 import (
+	"cmp"
 	"fmt"
 	"math/bits"
 	"slices"
 
+	"ipoibd/internal/mad"
 	"ipoibd/internal/verbs"
 	"ipoibd/internal/verbs/ibverbs/ibv"
 	"ipoibd/internal/wire"
@@ -16,6 +18,10 @@ const (
 	// lastKnownRate is the code of 600 Gb/s. Drivers refuse codes newer than
 	// they are, so a faster path gets the port's own rate.
 	lastKnownRate = 22
+	// mlx4's library keeps a rate in four bits, unchecked, which hold the codes up
+	// to lastOldRate. Its fastest ports run at fastestOldPort, in Mbit/s.
+	lastOldRate    = 10
+	fastestOldPort = 56_000
 )
 
 // portID names a port.
@@ -31,6 +37,7 @@ func (id portID) String() string { return fmt.Sprintf("%s:%d", id.name, id.numbe
 type portState struct {
 	portID
 	attr     ibv.PortAttr
+	rateMbps int
 	gid      GIDReport
 	pkeys    []wire.PKey // by index
 	ethernet ethernet
@@ -47,6 +54,8 @@ func (p *port) refresh() (*portState, error) {
 	}
 	old := p.state()
 	s := *old
+	s.name = cmp.Or(p.file.text("ibdev"), s.name)
+	s.rateMbps, _, _ = parseRate(portFolder(s.name, s.number).text("rate"))
 	current := p.tablesCurrent.Swap(p.watched.Load())
 	// This comes first because it waits for a change of MTU that is under way,
 	// and so for the driver to have updated the port.
@@ -90,7 +99,7 @@ func chooseRoCEGID(gids []GIDReport, present wire.GID) GIDReport {
 		} else if !addr.IsLinkLocalUnicast() {
 			rank = 2
 		}
-		if entry.Type == "RoCE v2" && (rank > bestRank || rank == bestRank && entry.GID == present) {
+		if entry.Type == roceV2 && (rank > bestRank || rank == bestRank && entry.GID == present) {
 			best, bestRank = entry, rank
 		}
 	}
@@ -114,10 +123,7 @@ func (s *portState) pkeyIndex(pkey wire.PKey) (uint16, error) {
 
 // addressAttr turns a path into what the adapter needs to follow it.
 func (s *portState) addressAttr(path verbs.Path) ibv.AddressAttr {
-	a := ibv.AddressAttr{SL: path.SL, Port: uint8(s.number)}
-	if path.Rate <= lastKnownRate {
-		a.Rate = path.Rate
-	}
+	a := ibv.AddressAttr{SL: path.SL, Port: uint8(s.number), Rate: s.staticRate(path.Rate)}
 	if !s.isRoCE() {
 		a.DLID = uint16(path.DLID)
 		a.PathBits = uint8(path.SLID) & (1<<s.attr.LMC - 1)
@@ -132,6 +138,24 @@ func (s *portState) addressAttr(path verbs.Path) ibv.AddressAttr {
 		}
 	}
 	return a
+}
+
+// staticRate returns the code that holds the port to a path's rate, or 0 for the port's own.
+func (s *portState) staticRate(code uint8) uint8 {
+	limit := mad.RateMbps(code)
+	switch {
+	case code > lastKnownRate, s.rateMbps > 0 && limit >= s.rateMbps:
+		return 0
+	case code <= lastOldRate, s.rateMbps > fastestOldPort:
+		return code
+	}
+	var best uint8
+	for old := range uint8(lastOldRate + 1) {
+		if rate := mad.RateMbps(old); rate <= limit && rate > mad.RateMbps(best) {
+			best = old
+		}
+	}
+	return best
 }
 
 // mtuBytes decodes an MTU. A port that is down may report none.
