@@ -196,25 +196,6 @@ func subnetPair(t *testing.T, tuneA func(*Settings), scenario func(w *world, a, 
 	})
 }
 
-func TestTheKernelsLeaveCutsASharedPortOffOnlyBriefly(t *testing.T) {
-	simulate(t, 1, func(w *world) {
-		w.infiniBand()
-		w.ipv6 = true
-		hca := w.subnet.AddHCA()
-		hca.KernelIPoIB = true
-		a, _ := w.addOn(hca), w.add()
-		w.run(5 * time.Second)
-		hca.LeaveAll()
-		w.run(15 * time.Second)
-		w.expectRegistered()
-		w.expectAllTalk(time.Second)
-		before := len(hca.Memberships())
-		if w.call(func() { _ = a.Close() }); len(hca.Memberships()) != before {
-			w.t.Errorf("of %d memberships, closing left %v", before, hca.Memberships())
-		}
-	})
-}
-
 func TestClosingLeavesNothingAtTheAdministrator(t *testing.T) {
 	subnetPair(t, publishing, func(w *world, a, _ *node) {
 		w.expectRegistered()

@@ -65,7 +65,7 @@ func (p probe) build(from, to *node, number int) packet.Packet {
 		if p.df {
 			b[6] = 0x40 // and no ID, as the kernel leaves it
 		} else {
-			be.PutUint16(b[4:], uint16(from.world.random.Uint32())|1)
+			be.PutUint16(b[4:], uint16(number))
 		}
 		copy(b[12:], append(src.AsSlice(), dst.AsSlice()...))
 		be.PutUint16(b[10:], ^packet.Checksum(b[:ipHeader], 0))

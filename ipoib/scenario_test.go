@@ -143,7 +143,7 @@ func TestBadSettingsChangeNothing(t *testing.T) {
 	simulate(t, 1, func(w *world) {
 		a := w.add()
 		for want, spoil := range map[string]func(*Settings){
-			"use datagram or connected": func(s *Settings) { s.Mode = "conected" },
+			"use datagram, connected": func(s *Settings) { s.Mode = "conected" },
 			"68 to 65520":               func(s *Settings) { s.MTU = 65521 },
 			"only InfiniBand":           func(s *Settings) { s.PublishATS = true },
 			"use an IPv4 address":       func(s *Settings) { s.Peers = []netip.Addr{netip.MustParseAddr("fd00::1")} },

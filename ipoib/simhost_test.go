@@ -113,6 +113,7 @@ func (h *simHost) RemoveAddress(p netip.Prefix) error {
 }
 
 func (h *simHost) Prepare(mtu int) error {
+	h.report(host.Event{Kind: host.GroupJoined, Group: allHosts.ip})
 	if h.node.ip6.IsValid() {
 		h.report(host.Event{Kind: host.GroupJoined, Group: wire.AllNodes})
 	}

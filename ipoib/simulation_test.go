@@ -216,7 +216,7 @@ func (w *world) expectNoLeak() {
 
 func TestASeedReplays(t *testing.T) {
 	for seed := range uint64(6) {
-		scenario := []func(*world){faults, subnetFaults}[seed%2]
+		scenario := []func(*world){faults, subnetFaults, roughNetwork}[seed%3]
 		first, second, other := simulate(t, seed, scenario), simulate(t, seed, scenario), simulate(t, seed+100, scenario)
 		if first != second || first == other {
 			t.Errorf("seed %d gave %x, then %x; another seed gave %x", seed, first, second, other)

@@ -15,12 +15,11 @@ import (
 const (
 	// sendOnlyIdle is how long a group that we only send to is kept unused.
 	sendOnlyIdle = time.Minute
-	// sharedRejoin bounds how long a leave by another interface on the same
-	// port can cut us off.
-	sharedRejoin = 10 * time.Second
-	// siblingRejoin follows a fabric event, which makes that interface leave its
-	// groups at about the time that we join ours.
-	siblingRejoin = time.Second
+	// fragileRenewal bounds how long we send to a group that may have died.
+	fragileRenewal = 10 * time.Second
+	// secondJoin follows an event that makes the kernel's interface on our port leave
+	// its groups, at about the time that we join ours.
+	secondJoin = time.Second
 )
 
 // groupQueueBytes bounds the packets that wait for one group.
@@ -41,19 +40,22 @@ type group struct {
 	askedMember, askedSendOnly bool
 	// outdated says that the request under way was made before the last change.
 	outdated bool
-	// rejoinSoon asks for one more join, after siblingRejoin.
+	// rejoinSoon asks for one more join, after secondJoin.
 	rejoinSoon bool
+	// renewAt is when a packet for a fragile group starts another join.
+	renewAt time.Time
 
-	queue    outbox.Queue
-	lastSend time.Time
+	queue                 outbox.Queue
+	lastSend, lastArrival time.Time
 
 	listed, spare, unanswered walk.Node[*group]
+	inRotation, inActive      walk.Node[*group]
 	blocked                   outbox.Place
 }
 
 // rejoin repeats the join after a fabric event.
 func (g *group) rejoin(now time.Time) {
-	g.rejoinSoon, g.failures = g.transport.shared, 0
+	g.rejoinSoon, g.failures = g.transport.besideKernel, 0
 	g.join(now)
 }
 
@@ -67,6 +69,7 @@ func (g *group) join(now time.Time) {
 	membership := subnet.SendOnly
 	if g.member {
 		membership, g.askedMember = subnet.Member, true
+		g.transport.rotation.PushBack(&g.inRotation, g)
 	}
 	g.askedSendOnly = g.askedSendOnly || !g.member
 	g.transport.cfg.Subnet.Join(g.mgid, membership, now, g.answered)
@@ -84,6 +87,9 @@ func (g *group) answered(answer subnet.Group, err error, now time.Time) {
 	}
 	if err != nil {
 		g.refused(err, now)
+	}
+	if g.renewAt = (time.Time{}); answer.Fragile {
+		g.renewAt = now.Add(fragileRenewal)
 	}
 	g.unanswered.Remove()
 	g.touch()
@@ -142,9 +148,7 @@ func (g *group) schedule(now time.Time) {
 	case g.err != nil && (g.member || g.address != nil):
 		at = g.retryAt
 	case g.rejoinSoon:
-		g.rejoinSoon, at = false, now.Add(siblingRejoin)
-	case g.transport.shared:
-		at = now.Add(when.Backoff(0, sharedRejoin, sharedRejoin, g.transport.cfg.Rand))
+		g.rejoinSoon, at = false, now.Add(secondJoin)
 	}
 	if !g.member {
 		at = when.Earliest(at, g.lastSend.Add(sendOnlyIdle))
@@ -157,8 +161,6 @@ func (g *group) expire(now time.Time) {
 	case !g.member && when.Due(g.lastSend.Add(sendOnlyIdle), now):
 		g.remove(true, stats.DropNoGroup, now)
 	case g.member, g.address != nil:
-		// Under some managers a group that we only send to dies with its last
-		// listener, and comes back with another MLID.
 		g.join(now)
 	default:
 		g.schedule(now)
@@ -176,6 +178,8 @@ func (g *group) remove(leave bool, lost stats.Drop, now time.Time) {
 	tr := g.transport
 	g.unlist()
 	g.unanswered.Remove()
+	g.inRotation.Remove()
+	g.inActive.Remove()
 	g.blocked.Remove()
 	if g.subscription != nil {
 		tr.awaitJoin(g.subscription)

@@ -7,6 +7,7 @@ import (
 
 	"ipoibd/internal/packet"
 	"ipoibd/internal/stats"
+	"ipoibd/internal/when"
 	"ipoibd/internal/wire"
 )
 
@@ -38,7 +39,7 @@ func (tr *Transport) sendingGroup(ip netip.Addr, use Use, now time.Time) *group 
 		return nil
 	}
 	g.lastSend = now
-	if g.shouldAsk(now) {
+	if g.shouldAsk(now) || !g.asking && when.Due(g.renewAt, now) {
 		g.join(now)
 	}
 	if g.touch(); !g.usable() {
@@ -48,24 +49,8 @@ func (tr *Transport) sendingGroup(ip netip.Addr, use Use, now time.Time) *group 
 	return g
 }
 
-// NoteMTU keeps group packets within what each port on the link takes: RoCE has
-// no manager to make them agree. It reports whether the port that set the limit
-// has raised it, after which the others must be heard again. The transport must
-// be Ready.
-func (tr *Transport) NoteMTU(port wire.GID, mtu int) (lifted bool) {
-	lifted = port == tr.smallest.port && mtu > tr.smallest.mtu
-	if lifted {
-		tr.smallest = portMTU{}
-	}
-	if mtu < tr.groupMTU() {
-		tr.smallest = portMTU{port, mtu}
-	}
-	return lifted
-}
+// LimitGroupMTU keeps group packets within mtu, for a port that takes no more. Zero
+// ends the limit.
+func (tr *Transport) LimitGroupMTU(mtu int) { tr.groupLimit = mtu }
 
-type portMTU struct {
-	port wire.GID
-	mtu  int
-}
-
-func (tr *Transport) groupMTU() int { return cmp.Or(tr.smallest.mtu, tr.MTU()) }
+func (tr *Transport) groupMTU() int { return cmp.Or(tr.groupLimit, tr.MTU()) }

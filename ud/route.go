@@ -47,6 +47,13 @@ func (r *Route) Refresh(now time.Time) {
 	}
 }
 
+// Renew makes the adapter's address afresh, and keeps the old one if that fails.
+func (r *Route) Renew() {
+	if r.address != nil {
+		_ = r.replace(r.transport, r.path, r.to)
+	}
+}
+
 // HeardFrom takes the LID that one of the peer's packets came from, and asks for
 // the path again if that leads elsewhere. An answer that is on its way may be
 // older than the packet, so it is compared when it comes.

@@ -37,19 +37,26 @@ type target struct {
 // open points t along path, and keeps the old address if it leads there already.
 func (t *target) open(tr *Transport, path verbs.Path, to wire.ID) error {
 	if t.address == nil || path != t.path {
-		address, err := tr.cfg.Endpoint.NewAddress(path, to.QPN)
-		if err != nil {
+		if err := t.replace(tr, path, to); err != nil {
 			return err
 		}
-		t.close()
-		t.address, t.path = address, path
-		t.lane = outbox.Lane{Sender: address, MTU: path.MTU - wire.HeaderLen, Count: stats.TxUDPackets, To: to, LID: path.DLID}
 	}
 	t.err, t.failures = nil, 0
 	for _, message := range t.control {
 		t.sendControl(tr, message)
 	}
 	t.control = nil
+	return nil
+}
+
+func (t *target) replace(tr *Transport, path verbs.Path, to wire.ID) error {
+	address, err := tr.cfg.Endpoint.NewAddress(path, to.QPN)
+	if err != nil {
+		return err
+	}
+	t.close()
+	t.address, t.path = address, path
+	t.lane = outbox.Lane{Sender: address, MTU: path.MTU - wire.HeaderLen, Count: stats.TxUDPackets, To: to, LID: path.DLID}
 	return nil
 }
 

@@ -44,9 +44,9 @@ type Transport struct {
 	cfg    Config
 	policy Policy
 	pkey   wire.PKey
-	// shared says that another interface uses the same port. The subnet
-	// administrator cannot tell its leaves from ours, so we repeat our joins.
-	shared bool
+	// besideKernel says that the kernel has an interface on the same port. The
+	// subnet administrator cannot tell its leaves from ours.
+	besideKernel bool
 
 	broadcast *group // nil while stopped
 	groups    groupTable
@@ -57,8 +57,8 @@ type Transport struct {
 	rejoining walk.Cursor[*group]
 	dropping  walk.Cursor[*group] // for Stop and StopListening
 	leave     bool                // dropping tells the fabric
-	// smallest is the least MTU below ours that an ipoibd has announced.
-	smallest portMTU
+	audit
+	groupLimit int // see LimitGroupMTU
 
 	blocked outbox.Waiters // groups whose packets the adapter had no room for
 	timers  when.Queue[func(time.Time)]
@@ -77,8 +77,8 @@ func (tr *Transport) SetPolicy(p Policy) { tr.policy = p }
 // Join joins the partition's broadcast group, and then every other group that
 // the transport is in. Call it to start, and whenever the fabric may have
 // forgotten us; traffic flows meanwhile. After Stop, wait until Dropping ends.
-func (tr *Transport) Join(pkey wire.PKey, shared bool, now time.Time) {
-	tr.pkey, tr.shared = pkey, shared
+func (tr *Transport) Join(pkey wire.PKey, besideKernel bool, now time.Time) {
+	tr.pkey, tr.besideKernel = pkey, besideKernel
 	if tr.broadcast == nil {
 		tr.broadcast = tr.newGroup(wire.BroadcastMGID(pkey), ForHost)
 		tr.broadcast.member = true
@@ -93,7 +93,7 @@ func (tr *Transport) Stop(leave bool, now time.Time) {
 	if tr.broadcast != nil {
 		tr.broadcast.remove(leave, stats.DropLinkDown, now)
 	}
-	tr.broadcast, tr.smallest, tr.listening, tr.leave = nil, portMTU{}, false, leave
+	tr.broadcast, tr.listening, tr.leave = nil, false, leave
 	tr.rejoining.Stop()
 	tr.dropping.Start(&tr.groups.all)
 }

@@ -102,7 +102,8 @@ func (l *Link) portRead(info verbs.PortInfo, rejoin bool, now time.Time) {
 	if l.state != noPort && (info.LID != before.LID || info.GID != before.GID || info.MTU != before.MTU || w.pkey != pkeyBefore) {
 		w.moved = true
 	}
-	rejoin = rejoin || info.KernelIPoIB != before.KernelIPoIB
+	// The kernel's interface has left the port's groups if it went down.
+	rejoin = rejoin || before.KernelUp && !info.KernelUp
 	if rejoin && w.usable() && !w.moved && !l.closing && l.state != noPort && l.state != resetting {
 		l.join(now)
 	}
@@ -115,8 +116,23 @@ func (l *Link) adoptPort(info verbs.PortInfo) {
 	pkey, member := choosePKey(info.PKeys, l.cfg.PKey)
 	w.info, w.pkey, w.waiting = info, pkey, portWait(&info, pkey, member)
 	l.subnet.SetPort(info, pkey)
-	l.subnet.SetShared(l.subnet.shared())
+	l.subnet.SetShared(l.subnet.sharing())
 	l.connections.SetPort(info, pkey)
+}
+
+// checkMarking refuses a traffic class or service level that no packet could carry.
+// One file may serve hosts of both kinds, so on InfiniBand they are only ignored.
+func (c *Config) checkMarking() error {
+	const maxClass, maxLevel = 255, 15
+	switch {
+	case c.TrafficClass < 0 || c.TrafficClass > maxClass:
+		return fmt.Errorf("%d is no traffic class: use 0 to %d", c.TrafficClass, maxClass)
+	case c.ServiceLevel < 0 || c.ServiceLevel > maxLevel:
+		return fmt.Errorf("%d is no service level: use 0 to %d", c.ServiceLevel, maxLevel)
+	case c.Info.LinkLayer == verbs.InfiniBand && c.TrafficClass+c.ServiceLevel > 0:
+		c.Log.Warn("roce.traffic_class and roce.sl have no effect on InfiniBand: set them for the partition at the subnet manager")
+	}
+	return nil
 }
 
 // choosePKey finds a partition in a port's table, with full membership if it has that.

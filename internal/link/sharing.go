@@ -3,25 +3,50 @@ package link
 import (
 	"time"
 
+	"ipoibd/internal/packet"
 	"ipoibd/internal/subnet"
+	"ipoibd/internal/verbs"
+	"ipoibd/internal/when"
 	"ipoibd/internal/wire"
 )
 
-// sharingRecheck is how long a reading that found no kernel interface is trusted.
-const sharingRecheck = 100 * time.Millisecond
+const (
+	// sharingRecheck is how long a reading that found no kernel interface up is trusted.
+	sharingRecheck = 100 * time.Millisecond
+	// auditInterval paces the readings and the joins that look for a membership which
+	// the kernel has ended unnoticed. Jitter takes off up to a quarter, which keeps
+	// them to six a minute.
+	auditInterval = 14 * time.Second
+	// rareAudit is how many audits share one join while no kernel interface is up.
+	rareAudit = 5
+	// maxSiblings bounds the daemons on our port that are remembered.
+	maxSiblings = 1024
+)
 
 // sharedSubnet is the subnet of a port that other interfaces may use too. The
 // subnet administrator keeps one membership of a group for all of them, so none
-// may leave while another is there. Loading ib_ipoib raises no event, so a leave
-// waits for a fresh reading of the port, and later joins wait behind it.
+// may leave while another is there. The kernel's interface can come up without an
+// event, so a leave waits for a fresh reading of the port, and later joins wait
+// behind it.
 type sharedSubnet struct {
 	subnet.Subnet
-	link    *Link
-	sibling bool // another ipoibd has been heard on our port
-	held    []func(now time.Time)
+	link     *Link
+	siblings map[wire.ID]bool // other daemons on our port that have not said that they leave
+	held     []func(now time.Time)
+
+	auditAt time.Time
+	audits  int // since the last that joined
 }
 
-func (s *sharedSubnet) shared() bool { return s.sibling || s.link.port.info.KernelIPoIB }
+func (s *sharedSubnet) sharing() subnet.Sharing {
+	switch {
+	case len(s.siblings) > 0:
+		return subnet.WithDaemon
+	case s.link.port.info.KernelUp:
+		return subnet.WithKernel
+	}
+	return subnet.Alone
+}
 
 func (s *sharedSubnet) Join(mgid wire.GID, m subnet.Membership, now time.Time, done func(subnet.Group, error, time.Time)) {
 	s.inOrder(now, false, func(now time.Time) { s.Subnet.Join(mgid, m, now, done) })
@@ -29,7 +54,7 @@ func (s *sharedSubnet) Join(mgid wire.GID, m subnet.Membership, now time.Time, d
 
 func (s *sharedSubnet) Leave(mgid wire.GID, m subnet.Membership, now time.Time) {
 	port := &s.link.port
-	mustAsk := s.link.sa != nil && !s.shared() && (port.reading || now.Sub(port.readAt) >= sharingRecheck)
+	mustAsk := s.link.sa != nil && s.sharing() == subnet.Alone && (port.reading || now.Sub(port.readAt) >= sharingRecheck)
 	if mustAsk && len(s.held) == 0 {
 		port.reread(false)
 	}
@@ -63,12 +88,60 @@ func (l *Link) isSibling(station wire.Station) bool {
 	return l.sa != nil && station.GID == l.self.GID && station.QPN != l.self.QPN
 }
 
-// meetSibling stops the leaving of groups.
-func (l *Link) meetSibling() {
-	s := l.subnet
-	if !s.shared() {
-		l.port.reread(true)
+// meet stops the leaving of groups, for a sibling's sake.
+func (s *sharedSubnet) meet(sibling wire.Station) {
+	if s.siblings == nil {
+		s.siblings = map[wire.ID]bool{}
 	}
-	s.sibling = true
-	s.SetShared(true)
+	// The kernel's interface is known from the port, which also says when it goes.
+	if sibling.IsIpoibd() && len(s.siblings) < maxSiblings {
+		s.siblings[sibling.ID] = true
+		s.SetShared(s.sharing())
+	}
+}
+
+// partFrom undoes meet.
+func (s *sharedSubnet) partFrom(id wire.ID) {
+	delete(s.siblings, id)
+	s.SetShared(s.sharing())
+}
+
+func (s *sharedSubnet) Deadline() time.Time { return when.Earliest(s.Subnet.Deadline(), s.auditAt) }
+
+func (s *sharedSubnet) Tick(now time.Time) {
+	s.Subnet.Tick(now)
+	switch l := s.link; {
+	case !l.port.info.KernelIPoIB && len(s.siblings) == 0, !l.datagrams.Ready(), l.closing:
+		s.auditAt = time.Time{}
+	case when.Due(s.auditAt, now):
+		s.audit(now)
+		fallthrough
+	case s.auditAt.IsZero():
+		s.auditAt = now.Add(when.Backoff(0, auditInterval, auditInterval, l.cfg.Rand))
+	}
+}
+
+// audit reads the port, and at times joins one group again. Each join takes the
+// subnet manager's lock, so the daemons on a port share the rate between them.
+func (s *sharedSubnet) audit(now time.Time) {
+	l, every := s.link, 1+len(s.siblings)
+	if !l.port.info.KernelUp {
+		every *= rareAudit
+	}
+	l.port.reread(false)
+	if s.audits++; s.audits >= every {
+		s.audits = 0
+		l.datagrams.RejoinOne(now)
+	}
+}
+
+// noteArrival keeps track of the groups that have traffic, for the audit. A socket
+// that leaves one on the kernel's interface ends our membership, and that traffic.
+func (s *sharedSubnet) noteArrival(payload []byte, from *verbs.Packet, now time.Time) {
+	if !s.link.port.info.KernelUp || from.Source.GID == (wire.GID{}) { // a group's packets have a GRH
+		return
+	}
+	if ip, ok := packet.Trim(payload); ok {
+		s.link.datagrams.Arrived(packet.Packet{Data: ip}.Dst(), now)
+	}
 }

@@ -153,7 +153,7 @@ func (l *Link) enter(s state, now time.Time) {
 // join asks the fabric for all that we hold, at the start or because it may have
 // forgotten us.
 func (l *Link) join(now time.Time) {
-	l.datagrams.Join(l.port.pkey, l.subnet.shared(), now)
+	l.datagrams.Join(l.port.pkey, l.port.info.KernelIPoIB, now)
 	l.peers.RefreshPaths()
 	if l.ats != nil {
 		l.ats.Republish()
@@ -172,7 +172,11 @@ func (l *Link) stopTraffic(now time.Time) {
 	if !l.closing {
 		l.cfg.Log.Warn("link is down", "waiting", l.Waiting())
 	}
+	if l.closing && l.port.usable() && l.datagrams.Ready() {
+		l.hello.sayLeaving(now)
+	}
 	l.hello.dueAt = time.Time{}
+	l.groupMTU.reset()
 	l.host.LinkDown(now)
 	l.peers.Clear()
 	l.connections.DropAccepted(now)

@@ -4,7 +4,8 @@ package wire
 type NoteKind uint8
 
 const (
-	// NoteHello has no body: it announces its sender's traits to the link.
+	// NoteHello announces its sender's traits to the link. Its body is empty, or
+	// starts with flags.
 	NoteHello NoteKind = iota + 1
 	// NoteMarker asks that its body be sent back once all that came before it
 	// has been delivered.
@@ -16,6 +17,9 @@ const (
 	// NoteWelcome answers the NoteHello of another interface on the same port.
 	NoteWelcome
 )
+
+// HelloLeaving is the flag of the last hello that an interface sends.
+const HelloLeaving = 0x01
 
 const (
 	noteKind   = traitsLen

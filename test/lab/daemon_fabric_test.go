@@ -186,9 +186,9 @@ func (s trio) testChangedPKeyTable(t *testing.T) {
 
 func (s trio) testMovedSubnetManager(t *testing.T) {
 	s.loseNothing(t, func() {
-		// The daemon that shares its port joins again and again, and now in vain.
 		Shell(t, "labctl sm stop")
 		before := s.datagram.status(t).Counters["sa_timeouts"]
+		defer s.datagram.listen(t, "239.6.6.6").Close()
 		eventually(t, "a join to go unanswered", func() bool { return s.datagram.status(t).Counters["sa_timeouts"] > before })
 		Shell(t, "labctl sm start --guid 0x0200000000000401")
 	})

@@ -1,0 +1,87 @@
+package link
+
+import (
+	"time"
+
+	"ipoibd/internal/when"
+	"ipoibd/internal/wire"
+)
+
+// A peer that restarts while it is cut off comes back with another QPN, and its
+// announcements are lost. An adapter drops datagrams for the old QPN and tells
+// nobody. So each ipoibd that we rely on is asked to echo a marker now and then.
+const (
+	// checkInterval and the tries leave the host side two of the five seconds in
+	// which traffic must be back.
+	checkInterval = 2 * time.Second
+	checkTries    = 3
+	checkWait     = 250 * time.Millisecond
+	// checkMarker tells these markers from those of fences.
+	checkMarker = 0
+)
+
+// liveness finds the stations that no longer answer.
+type liveness struct {
+	link    *Link
+	watched map[wire.ID]*watched
+	timers  when.Queue[*watched]
+}
+
+type watched struct {
+	station    wire.Station
+	used       bool // since the last check began
+	unanswered int
+	timer      when.Timer[*watched]
+}
+
+// relyOn has the station checked within checkInterval. Other stacks echo nothing,
+// and are left to the host side's own probes.
+func (v *liveness) relyOn(station *wire.Station, now time.Time) {
+	if !station.IsIpoibd() {
+		return
+	}
+	w := v.watched[station.ID]
+	if w == nil {
+		w = &watched{station: *station}
+		v.watched[station.ID] = w
+		v.timers.Set(&w.timer, w, now.Add(checkInterval))
+	}
+	w.used = true
+}
+
+func (v *liveness) echoed(id wire.ID, now time.Time) {
+	if w := v.watched[id]; w != nil && w.unanswered > 0 {
+		w.unanswered = 0
+		v.timers.Set(&w.timer, w, now.Add(checkInterval))
+	}
+}
+
+func (v *liveness) Deadline() time.Time { return v.timers.Next() }
+
+func (v *liveness) Tick(now time.Time) {
+	for w := range v.timers.Due(now) {
+		switch l := v.link; {
+		case l.state != up, w.unanswered == 0 && !w.used:
+			delete(v.watched, w.station.ID)
+		case w.unanswered == checkTries:
+			delete(v.watched, w.station.ID)
+			l.fellSilent(w.station, now)
+		default:
+			w.used = false
+			w.unanswered++
+			v.timers.Set(&w.timer, w, now.Add(checkWait))
+			l.sendMarker(w.station, checkMarker, now)
+		}
+	}
+}
+
+// fellSilent doubts all that we know of a station. It may only be slow, or cut off.
+func (l *Link) fellSilent(station wire.Station, now time.Time) {
+	l.cfg.Log.Debug("peer does not answer", "peer", station.ID)
+	l.host.Suspect(station.ID, now)
+	l.groupMTU.forget(station.ID, now)
+	// A RoCE adapter keeps the next hop's MAC address from when the address was made.
+	if l.sa == nil && !l.port.info.Embedded {
+		l.peers.Renew(station.ID)
+	}
+}

@@ -1,0 +1,142 @@
+package ipoib
+
+import (
+	"maps"
+	"net/netip"
+	"testing"
+	"time"
+
+	"ipoibd/internal/host"
+	"ipoibd/internal/mad"
+	"ipoibd/internal/wire"
+)
+
+// besideKernel starts a host whose port has a kernel interface, and one whose has none.
+func besideKernel(t *testing.T, up bool, scenario func(w *world, a, b *node)) {
+	simulate(t, 1, func(w *world) {
+		w.infiniBand()
+		w.ipv6 = true
+		hca := w.subnet.AddHCA()
+		hca.KernelIPoIB, hca.KernelUp = true, up
+		a, b := w.addOn(hca), w.add()
+		w.run(5 * time.Second)
+		scenario(w, a, b)
+	})
+}
+
+func (n *node) listen(group netip.Addr) {
+	n.host.report(host.Event{Kind: host.GroupJoined, Group: group})
+}
+
+func TestAnIdleNodeSparesTheAdministrator(t *testing.T) {
+	for _, c := range []struct {
+		up, sibling bool
+		most        int
+	}{{false, false, 2}, {true, false, 6}, {true, true, 6}} {
+		besideKernel(t, c.up, func(w *world, a, b *node) {
+			if c.sibling {
+				w.addOn(a.hca)
+			}
+			for n := range 50 {
+				a.listen(netip.AddrFrom4([4]byte{239, 1, 1, byte(n)}))
+			}
+			w.run(time.Second)
+			a.send(&node{ip: netip.MustParseAddr("239.9.9.9")}, 100, false) // which nobody listens to
+			w.expectAllTalk(time.Second)
+			w.run(2 * time.Minute)
+			alone := b.hca.Requests
+			for range 30 {
+				before := a.hca.Requests
+				if w.run(time.Minute); a.hca.Requests-before > c.most {
+					w.t.Fatalf("%+v: %d requests in a minute", c, a.hca.Requests-before)
+				}
+			}
+			if b.hca.Requests != alone || a.hca.Errors+b.hca.Errors > 0 {
+				w.t.Errorf("%+v: %d requests from an unshared port, and %d errors", c, b.hca.Requests-alone, a.hca.Errors+b.hca.Errors)
+			}
+		})
+	}
+}
+
+func TestSendOnlyMembershipsAreReleasedBesideTheKernel(t *testing.T) {
+	for _, up := range []bool{false, true} {
+		besideKernel(t, up, func(w *world, a, _ *node) {
+			w.run(2 * time.Minute)
+			before := a.hca.Memberships()
+			w.expectAllTalk(time.Second)
+			if len(a.hca.Memberships()) <= len(before) {
+				w.t.Fatal("finding an IPv6 neighbour took no membership")
+			}
+			if w.run(3 * time.Minute); !maps.Equal(a.hca.Memberships(), before) {
+				w.t.Errorf("up %v: the memberships went from %v to %v", up, before, a.hca.Memberships())
+			}
+		})
+	}
+}
+
+func TestGroupsAreLeftOnlyWhileNoOtherInterfaceIsUp(t *testing.T) {
+	for _, other := range []string{"down", "up", "just set up", "a daemon", "a daemon that left"} {
+		besideKernel(t, other == "up", func(w *world, a, _ *node) {
+			switch other {
+			case "just set up":
+				a.hca.KernelUp = true
+			case "a daemon", "a daemon that left":
+				sibling := w.addOn(a.hca)
+				if w.run(time.Second); other != "a daemon" {
+					w.call(func() { _ = sibling.Close() })
+				}
+			}
+			w.run(time.Second)
+			w.call(func() { _ = a.Close() })
+			stays := a.hca.Memberships()[wire.BroadcastMGID(wire.DefaultPKey)] != 0
+			if stays != (other != "down" && other != "a daemon that left") {
+				w.t.Errorf("the other interface is %s, and the port stays a member: %v", other, stays)
+			}
+		})
+	}
+}
+
+func TestTheKernelsLeaveCutsASharedPortOffOnlyBriefly(t *testing.T) {
+	besideKernel(t, true, func(w *world, a, _ *node) {
+		a.hca.KernelUp = false
+		a.hca.LeaveAll()
+		w.run(15 * time.Second)
+		w.expectRegistered()
+		w.expectAllTalk(time.Second)
+	})
+}
+
+func TestAGroupWhoseTrafficStopsIsJoinedAgainFirst(t *testing.T) {
+	besideKernel(t, true, func(w *world, a, b *node) {
+		var group node
+		for n := range 50 {
+			group.ip = netip.AddrFrom4([4]byte{239, 1, 1, byte(n)})
+			a.listen(group.ip)
+		}
+		w.run(time.Second)
+		b.send(&group, 100, false)
+		w.run(time.Second)
+		mgid := wire.GroupMGID(group.ip, wire.DefaultPKey)
+		a.hca.Leave(mgid)
+		if w.run(16 * time.Second); a.hca.Memberships()[mgid] != mad.FullMember {
+			w.t.Error("the port is still no member")
+		}
+	})
+}
+
+func TestALateListenerMissesNothing(t *testing.T) {
+	subnetPair(t, asIs, func(w *world, a, b *node) {
+		group := &node{ip: netip.MustParseAddr("239.1.1.1")}
+		for range 30 {
+			a.send(group, 100, false)
+			w.run(100 * time.Millisecond)
+		}
+		b.listen(group.ip)
+		w.run(10 * time.Millisecond)
+		before := len(b.got(a))
+		a.send(group, 100, false)
+		if w.run(time.Millisecond); len(b.got(a)) != before+1 || a.hca.Errors > 0 {
+			w.t.Errorf("%d packets came, and the administrator refused %d requests", len(b.got(a))-before, a.hca.Errors)
+		}
+	})
+}

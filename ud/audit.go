@@ -1,0 +1,45 @@
+package ud
+
+import (
+	"net/netip"
+	"time"
+
+	"ipoibd/internal/walk"
+	"ipoibd/internal/wire"
+)
+
+// quietTime is the pause after which a group's traffic counts as having stopped.
+const quietTime = 2 * time.Second
+
+var allHosts = netip.AddrFrom4([4]byte{224, 0, 0, 1})
+
+// audit orders the memberships by how likely it is that another interface on the
+// port has ended them.
+type audit struct {
+	rotation walk.List[*group] // all of them, by their last join
+	active   walk.List[*group] // those that have had traffic, by their last packet
+}
+
+// Arrived notes a packet for an IP address, which may be one of our groups.
+func (tr *Transport) Arrived(to netip.Addr, now time.Time) {
+	// An interface leaves the groups of all hosts only when it goes down.
+	if !to.IsMulticast() || to == wire.AllNodes || to == allHosts {
+		return
+	}
+	if g := tr.groups.byMGID[wire.GroupMGID(to, tr.pkey)]; g != nil && g.member && g.use == ForHost {
+		g.lastArrival = now
+		tr.active.PushBack(&g.inActive, g)
+	}
+}
+
+// RejoinOne repeats the join of a group whose traffic has stopped or, failing that,
+// the oldest join. The transport must be Ready.
+func (tr *Transport) RejoinOne(now time.Time) {
+	g := tr.active.Front()
+	if g == nil || now.Sub(g.lastArrival) < quietTime {
+		g = tr.rotation.Front()
+	}
+	if g.inActive.Remove(); !g.asking {
+		g.join(now)
+	}
+}
