@@ -14,8 +14,8 @@ type Config struct {
 	// Device chooses a real adapter's port, as NAME, NAME:PORT or a port GUID.
 	Device string
 	// Underlay chooses the embedded adapter, on a network interface or one of
-	// its addresses. With neither, Open takes the first RDMA port, an active one
-	// if any, and failing that the embedded adapter on a loopback address.
+	// its addresses. With neither, Open takes an RDMA port with a cable, InfiniBand
+	// before RoCE, and failing that the embedded adapter on a loopback address.
 	Underlay string
 	// PKey is the partition, with or without bit 0x8000. Zero means the one
 	// that Name implies, or else the port's first.

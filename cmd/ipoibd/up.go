@@ -25,7 +25,7 @@ func upCommand() *cli.Command {
 		UsageText: "ipoibd up NAME [--device DEV[:PORT] | --underlay IFACE|ADDR] [OPTION]...",
 		Description: `Returns once the interface carries traffic, and leaves the daemon running. A
 start that fails says why and leaves nothing behind. With neither --device nor
---underlay it takes the first RDMA port, an active one if any, and on a host
+--underlay it takes an RDMA port, InfiniBand if it has a cable, and on a host
 with none the embedded adapter on a loopback address. An option beats the
 tunable file, which beats the default.
 

@@ -98,7 +98,7 @@ type State struct {
 type Event struct {
 	Kind    EventKind
 	Address Address    // for AddressAdded and AddressRemoved
-	Group   netip.Addr // for GroupJoined and GroupLeft
+	Group   netip.Addr // for GroupJoined, GroupLeft, AnycastJoined and AnycastLeft
 	Flow    Flow       // for HopFound
 	Hop     Hop        // for HopFound; never Pending
 	Err     error      // for Failed
@@ -115,6 +115,9 @@ const (
 	AddressRemoved
 	GroupJoined
 	GroupLeft
+	// AnycastJoined is for an IPv6 address that the host takes without owning it alone.
+	AnycastJoined
+	AnycastLeft
 	HopFound
 	// IPv6Started says that the host may just have started IPv6 on the interface.
 	IPv6Started

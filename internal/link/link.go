@@ -20,6 +20,7 @@ import (
 	"ipoibd/internal/outbox"
 	"ipoibd/internal/packet"
 	"ipoibd/internal/peer"
+	"ipoibd/internal/reassembly"
 	"ipoibd/internal/stats"
 	"ipoibd/internal/subnet"
 	"ipoibd/internal/verbs"
@@ -46,7 +47,8 @@ type Host interface {
 	Announce(now time.Time)
 	// TooBig tells the sender of p that its path takes only mtu.
 	TooBig(p packet.Packet, mtu int)
-	// Suspect says that a station has stopped answering.
+	// Suspect says that a station has stopped answering. Its addresses may be at
+	// another by now, so the whole link should soon be asked for them.
 	Suspect(id wire.ID, now time.Time)
 	// Lookup returns the station at ip if that is known, or whether it is being
 	// asked for.
@@ -63,6 +65,8 @@ type Config struct {
 	SendQueue, RecvQueue int
 	// ClaimQP1 takes the connection management class from the kernel.
 	ClaimQP1 bool
+	// TrafficClass and ServiceLevel are those of every path on RoCE.
+	TrafficClass, ServiceLevel int
 	// Private, if set, keeps the link apart from the rest of its partition.
 	Private *Private
 
@@ -96,6 +100,10 @@ type Link struct {
 	hello helloTimer
 	loop  routingLoop
 
+	fragments *reassembly.Table
+	liveness  liveness
+	groupMTU  groupMTU
+
 	resumed       bool // the last flush made room, for which there may be more use
 	observingData bool
 	quiescing     bool
@@ -105,7 +113,12 @@ type Link struct {
 
 // Open opens the port's endpoint. Call SetPolicy and then Start before the first turn.
 func Open(c Config) (*Link, error) {
-	endpoint, err := c.Port.Open(verbs.Config{SendQueue: c.SendQueue, RecvQueue: c.RecvQueue, Stats: c.Stats, Rand: c.Rand})
+	if err := c.checkMarking(); err != nil {
+		return nil, err
+	}
+	endpoint, err := c.Port.Open(verbs.Config{
+		SendQueue: c.SendQueue, RecvQueue: c.RecvQueue, TrafficClass: uint8(c.TrafficClass), Stats: c.Stats, Rand: c.Rand,
+	})
 	if err != nil {
 		return nil, err
 	}
@@ -121,7 +134,7 @@ func Open(c Config) (*Link, error) {
 // assemble makes the link's parts, from the adapter up.
 func (l *Link) assemble() error {
 	c := &l.cfg
-	l.subnet = &sharedSubnet{link: l, Subnet: subnet.NewComputed()}
+	l.subnet = &sharedSubnet{link: l, Subnet: subnet.NewComputed(uint8(c.TrafficClass), uint8(c.ServiceLevel))}
 	if c.Info.LinkLayer == verbs.InfiniBand {
 		agent, err := l.openAgent(mad.ClassSA)
 		if err != nil {
@@ -154,6 +167,8 @@ func (l *Link) assemble() error {
 	// Every timer of the link is here. Each part may give work to those after it.
 	l.hello.link, l.port.link = l, l
 	l.timed = when.Group{l.subnet, l.datagrams, l.connections, l.peers, &l.port, stateTimer{l}, &l.hello}
+	l.fragments, l.liveness, l.groupMTU.link = reassembly.New(c.Stats), liveness{link: l, watched: map[wire.ID]*watched{}}, l
+	l.timed = append(l.timed, l.fragments, &l.liveness, &l.groupMTU)
 	if l.ats != nil {
 		l.timed = append(l.timed, l.ats)
 	}

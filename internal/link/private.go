@@ -63,7 +63,7 @@ var errLeft = errors.New("the group was left meanwhile")
 
 // SetShared does nothing: no other interface is in our groups, so leaving them
 // harms none.
-func (s *privateSubnet) SetShared(bool) {}
+func (s *privateSubnet) SetShared(subnet.Sharing) {}
 
 // Join always joins as a full member, which keeps the count to one kind.
 //

@@ -73,6 +73,10 @@ func (l *Link) deliverIP(kind wire.EtherType, payload []byte, from *verbs.Packet
 	if from.Connected {
 		return l.deliverMessage(kind, payload, from, now)
 	}
+	l.subnet.noteArrival(payload, from, now)
+	if l.holdFragment(kind, payload, from, now) {
+		return true
+	}
 	counts := isUnicastData(payload)
 	if !l.host.Deliver(kind, payload, packet.Offload{}, from, now) {
 		return false
@@ -87,6 +91,9 @@ func (l *Link) deliverIP(kind wire.EtherType, payload []byte, from *verbs.Packet
 func (l *Link) deliverMessage(kind wire.EtherType, payload []byte, from *verbs.Packet, now time.Time) bool {
 	source, trailers := l.connections.Opener(from.Conn)
 	p, ok := trailers.Cut(payload)
+	if ok && l.holdFragment(kind, p.Data, from, now) {
+		return true
+	}
 	if !ok || !l.host.Deliver(kind, p.Data, p.Offload, from, now) {
 		return false
 	}

@@ -16,7 +16,10 @@ func (l *Link) Buffer() []byte { return l.cfg.Outbox.Borrow(l.endpoint) }
 // Send sends an IP packet to a station, or keeps a copy until it can. Like every
 // way of sending, it is for a link that is Up. It takes over the packet's bytes and
 // their spare capacity, until it returns or, in a Buffer, until the next.
-func (l *Link) Send(to wire.Station, p packet.Packet, now time.Time) { l.peers.Send(to, p, now) }
+func (l *Link) Send(to wire.Station, p packet.Packet, now time.Time) {
+	l.liveness.relyOn(&to, now)
+	l.peers.Send(to, p, now)
+}
 
 // SendControl sends an ARP or neighbour discovery message, with its IPoIB header,
 // over UD and ahead of any queue.
@@ -26,6 +29,7 @@ func (l *Link) SendControl(to wire.Station, message []byte, now time.Time) {
 
 // Multicast sends an IP packet to a group or to wire.Broadcast.
 func (l *Link) Multicast(group netip.Addr, p packet.Packet, now time.Time) {
+	l.groupMTU.sending(p.Size(), now)
 	l.datagrams.Multicast(group, p, now)
 }
 

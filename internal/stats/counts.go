@@ -53,7 +53,7 @@ var CountLabels = [numCounts]Label{
 	Fragmented:         {"fragmented_packets", "Packets that the daemon fragmented to fit their path."},
 	TxSuperPackets:     {"tx_super_packets", "GSO super-packets sent whole over connections."},
 	RxSuperPackets:     {"rx_super_packets", "GSO super-packets received whole over connections."},
-	Reassembled:        {"reassembled_packets", "Packets that another ipoibd had fragmented, and this one put together."},
+	Reassembled:        {"reassembled_packets", "Fragmented packets that arrived whole, and were passed to the host."},
 	ECNMarks:           {"ecn_marks", "TCP packets marked with ECN because they had waited too long for a peer."},
 	ModeSwitches:       {"mode_switches", "Changes of mode."},
 	FenceTimeouts:      {"fence_timeouts", "Changes of transport that the peer did not confirm in time."},

@@ -96,7 +96,7 @@ var DropLabels = [numDrops]Label{
 
 	DropMalformed:     {"malformed", "An IPoIB header, IP packet, ARP or neighbour discovery message was not well formed."},
 	DropUnknownType:   {"unknown_type", "The packet's EtherType is not one that this link carries."},
-	DropReassembly:    {"reassembly_failed", "A packet that another ipoibd had fragmented did not arrive whole."},
+	DropReassembly:    {"reassembly_failed", "A fragmented packet did not arrive whole, and the host got none of it."},
 	DropBadMAD:        {"bad_mad", "A management datagram was not well formed."},
 	DropStrayMAD:      {"stray_mad", "A management datagram matched no request or connection, or came from the wrong port."},
 	DropHostQueueFull: {"host_queue_full", "A program's own device took packets more slowly than they arrived, and its queue was full."},

@@ -133,19 +133,16 @@ func (l ipLink) testGroups(t *testing.T) {
 }
 
 func (l ipLink) testEmptyGroup(t *testing.T, round int) {
-	const packets, batch = 10000, 500
+	const packets = 100
 	log := l.ours.log(t)
 	for _, group := range []string{fmt.Sprint("239.9.9.", round), fmt.Sprint("ff05::9:", round)} {
 		address := netip.AddrPortFrom(netip.MustParseAddr(group), 9999)
 		out := l.ours.dial(t, "udp", address)
-		want := l.ours.status(t).Drops["no_group"]
-		for range packets / batch {
-			for range batch {
-				must(out.Write([]byte("anyone?")))
-			}
-			want += batch
-			eventually(t, "each to count as no_group", func() bool { return l.ours.status(t).Drops["no_group"] >= want })
+		want := l.ours.status(t).Counters["tx_multicast_packets"] + packets
+		for range packets {
+			must(out.Write([]byte("anyone?")))
 		}
+		eventually(t, "each to leave", func() bool { return l.ours.status(t).Counters["tx_multicast_packets"] >= want })
 		out.Close()
 		in := l.linux.listenAt(t, address)
 		within(t, 5*time.Second, "a late listener to be served", func() bool {

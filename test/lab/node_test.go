@@ -160,7 +160,7 @@ func (n *node) askSubnet() subnet.Subnet {
 	switch {
 	case n.subnet != nil:
 	case info.LinkLayer == verbs.Ethernet:
-		n.subnet = subnet.NewComputed()
+		n.subnet = subnet.NewComputed(0, 0)
 	default:
 		n.subnet = subnet.NewClient(must(n.OpenAgent(mad.ClassSA)), &n.stats, rand.New(rand.NewPCG(1, uint64(n.QPN()))))
 	}

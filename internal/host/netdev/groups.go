@@ -19,18 +19,17 @@ const procNet = "/proc/thread-self/net/"
 
 // groupFiles are the kernel's lists of memberships, which only recent kernels
 // also give over netlink. An open file keeps to the namespace it was opened in.
-// Either is nil if the kernel lacks that protocol.
-type groupFiles struct{ ipv4, ipv6 *os.File }
+// Each is nil if the kernel lacks that protocol.
+type groupFiles struct{ ipv4, ipv6, anycast *os.File }
 
 func (g *groupFiles) open() (err error) {
 	if _, err := os.Stat(procNet); err != nil {
 		return fmt.Errorf("%w; mount /proc, where the kernel lists multicast groups", err)
 	}
-	if g.ipv4, err = os.Open(procNet + "igmp"); err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return err
-	}
-	if g.ipv6, err = os.Open(procNet + "igmp6"); err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return err
+	for name, file := range map[string]**os.File{"igmp": &g.ipv4, "igmp6": &g.ipv6, "anycast6": &g.anycast} {
+		if *file, err = os.Open(procNet + name); err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return err
+		}
 	}
 	return nil
 }
@@ -38,17 +37,19 @@ func (g *groupFiles) open() (err error) {
 func (g *groupFiles) close() {
 	g.ipv4.Close()
 	g.ipv6.Close()
+	g.anycast.Close()
 }
 
-// list returns, in order, the multicast groups that the host has joined on an
-// interface, apart from those that never leave the host.
+// list returns, in order, the multicast groups and anycast addresses that the host
+// has joined on an interface, apart from those that never leave the host.
 func (g *groupFiles) list(index int) ([]netip.Addr, error) {
 	ipv4, err4 := reread(g.ipv4)
 	ipv6, err6 := reread(g.ipv6)
-	if err4 != nil || err6 != nil {
-		return nil, fmt.Errorf("listing multicast groups: %w", errors.Join(err4, err6))
+	anycast, err := reread(g.anycast)
+	if err = errors.Join(err4, err6, err); err != nil {
+		return nil, fmt.Errorf("listing multicast groups: %w", err)
 	}
-	groups := append(parseIGMP(ipv4, index), parseIGMP6(ipv6, index)...)
+	groups := slices.Concat(parseIGMP(ipv4, index), parseIGMP6(ipv6, index), parseList6(anycast, index))
 	slices.SortFunc(groups, netip.Addr.Compare)
 	return slices.Compact(groups), nil
 }
@@ -83,8 +84,12 @@ func parseIGMP(text string, index int) (groups []netip.Addr) {
 	return groups
 }
 
-// parseIGMP6 reads lines that start with an interface's index, its name and a group.
-func parseIGMP6(text string, index int) (groups []netip.Addr) {
+func parseIGMP6(text string, index int) []netip.Addr {
+	return slices.DeleteFunc(parseList6(text, index), func(group netip.Addr) bool { return !leavesHost(group) })
+}
+
+// parseList6 reads lines that start with an interface's index, its name and an address.
+func parseList6(text string, index int) (groups []netip.Addr) {
 	wanted := strconv.Itoa(index) + " "
 	for line := range strings.Lines(text) {
 		if !strings.HasPrefix(line, wanted) {
@@ -92,7 +97,7 @@ func parseIGMP6(text string, index int) (groups []netip.Addr) {
 		}
 		if fields := strings.Fields(line); len(fields) >= 3 {
 			raw, err := hex.DecodeString(fields[2])
-			if err == nil && len(raw) == 16 && leavesHost(netip.AddrFrom16([16]byte(raw))) {
+			if err == nil && len(raw) == 16 {
 				groups = append(groups, netip.AddrFrom16([16]byte(raw)))
 			}
 		}

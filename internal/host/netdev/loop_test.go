@@ -172,10 +172,10 @@ func (l *loop) take(e host.Event) {
 	case host.AddressRemoved:
 		repeated = !slices.Contains(l.addressList, e.Address)
 		l.addressList = slices.DeleteFunc(l.addressList, func(a host.Address) bool { return a == e.Address })
-	case host.GroupJoined:
+	case host.GroupJoined, host.AnycastJoined:
 		repeated = l.groupSet[e.Group]
 		l.groupSet[e.Group] = true
-	case host.GroupLeft:
+	case host.GroupLeft, host.AnycastLeft:
 		repeated = !l.groupSet[e.Group]
 		delete(l.groupSet, e.Group)
 	case host.HopFound:

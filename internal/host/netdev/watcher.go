@@ -173,9 +173,12 @@ func (w *watcher) reportAddress(a host.Address, added bool) {
 }
 
 func (w *watcher) reportGroup(a host.Address, joined bool) {
-	kind := host.GroupLeft
-	if joined {
-		kind = host.GroupJoined
+	kind, left := host.GroupJoined, host.GroupLeft
+	if !a.Prefix.Addr().IsMulticast() {
+		kind, left = host.AnycastJoined, host.AnycastLeft
+	}
+	if !joined {
+		kind = left
 	}
 	w.emit(host.Event{Kind: kind, Group: a.Prefix.Addr()})
 }

@@ -39,8 +39,8 @@ type endpoint struct {
 	flushing  when.Queue[*conn] // closed, and awaiting their last CQEs
 	draining  []*conn           // flushed, and to be destroyed in this order
 
-	ethernet *ethernetWatch // nil on InfiniBand
-	hops     nextHops
+	links linkWatch
+	hops  nextHops
 
 	umad   *umad.File
 	agents map[umad.Agent]*agent
@@ -101,10 +101,8 @@ func (e *endpoint) open(spread uint32) (err error) {
 	}
 	e.watch(e.channel.Fd(), e.readChannel)
 	e.watch(e.device.EventFd(), e.readDeviceEvents)
-	if e.port.state().isRoCE() {
-		if err := e.watchEthernet(); err != nil {
-			return err
-		}
+	if err := e.watchLinks(); err != nil {
+		return err
 	}
 	if e.sendCQ, err = e.newCQ(e.sizes.sendCQ, spread); err != nil {
 		return err
@@ -203,7 +201,7 @@ func (e *endpoint) Close() error {
 	e.port.endpoint, e.dead, e.events = nil, errClosed, nil
 	e.port.watched.Store(false)
 	e.port.tablesCurrent.Store(false)
-	errs := []error{e.ethernet.close()}
+	errs := []error{e.links.close()}
 	if e.ucma != nil {
 		errs = append(errs, e.ucma.Close())
 	}

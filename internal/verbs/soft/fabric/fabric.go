@@ -68,6 +68,7 @@ type host struct {
 	mtu  atomic.Int64 // Port.Info reads these two, on any goroutine
 	down atomic.Bool
 	side int
+	shaper
 	link *link // nil while the port is closed
 }
 
@@ -169,6 +170,10 @@ func (f *Fabric) carry(from *link, p Packet) {
 	}
 	for _, to := range f.receivers(p.To) {
 		if to.host.side != from.host.side || !to.passes(len(p.Data)) || f.happens(f.Faults.Loss) {
+			continue
+		}
+		p := p
+		if !to.host.pass(&p) {
 			continue
 		}
 		f.enqueue(to, f.delayed(p))
