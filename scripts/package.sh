@@ -3,8 +3,9 @@
 #
 #   scripts/package.sh [amd64|arm64]...
 #
-# VERSION and MAINTAINER override what the packages say of themselves. NFPM names
-# an nfpm to use in place of the pinned one, which Go builds on first use.
+# VERSION and MAINTAINER override what the packages say of themselves, and DIST
+# where they go. NFPM names an nfpm to use in place of the pinned one, which Go
+# builds on first use.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -51,11 +52,11 @@ fi
 
 gzip -9n <packaging/ipoibd.8 >"$STAGE/ipoibd.8.gz"
 chmod 644 "$STAGE/ipoibd.8.gz"
-mkdir -p dist
+mkdir -p "${DIST:=dist}"
 for arch in "${architectures[@]}"; do
 	CGO_ENABLED=0 GOOS=linux GOARCH=$arch \
 		go build -trimpath -ldflags "-s -w -X main.version=$VERSION" -o "$STAGE/ipoibd" ./cmd/ipoibd
 	for format in deb rpm; do
-		GOARCH=$arch "$NFPM" package --config packaging/nfpm.yaml --packager "$format" --target dist/
+		GOARCH=$arch "$NFPM" package --config packaging/nfpm.yaml --packager "$format" --target "$DIST/"
 	done
 done
