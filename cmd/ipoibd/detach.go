@@ -73,7 +73,7 @@ func detach(c *cli.Context) error {
 }
 
 func spawn() (child *exec.Cmd, fromChild, toChild *os.File, err error) {
-	self, err := os.Executable()
+	self, err := daemon.Installed()
 	if err != nil {
 		return nil, nil, nil, err
 	}
@@ -124,11 +124,17 @@ func serveDetached(ctx context.Context, options daemon.Options, timeout time.Dur
 	err := serve(ctx, options, timeout, parent)
 	if err != nil {
 		_ = parent.send(progress{Error: withRemedy(err).Error()}) // After a good start nobody listens.
-		options.Log.Logger().Error("stopped", "error", err)
-	} else {
-		options.Log.Logger().Info("stopped")
 	}
+	logEnd(options.Log, err)
 	return err
+}
+
+func logEnd(log *daemon.Log, err error) {
+	if err != nil {
+		log.Logger().Error("stopped", "error", err)
+	} else {
+		log.Logger().Info("stopped")
+	}
 }
 
 // starter reports to the `up` that started this daemon.

@@ -33,12 +33,8 @@ type reporter interface {
 // serve runs a daemon until it is stopped, or its interface ends. A timeout of
 // zero waits for the link for ever.
 func serve(ctx context.Context, options daemon.Options, timeout time.Duration, r reporter) (err error) {
-	ctx, stop := signal.NotifyContext(ctx, os.Interrupt, syscall.SIGTERM)
+	ctx, requests, stop := catchSignals(ctx)
 	defer stop()
-	requests := make(chan os.Signal, 2)
-	signal.Notify(requests, syscall.SIGHUP, stepDownSignal)
-	signal.Ignore(syscall.SIGPIPE) // A closed log pipe must not end the link.
-
 	d, err := daemon.Start(options)
 	if err != nil {
 		return err
@@ -63,6 +59,35 @@ func serve(ctx context.Context, options daemon.Options, timeout time.Duration, r
 		return err
 	}
 	return d.Wait(ctx)
+}
+
+// serveResumed is serve for the program that `ipoibd restart` has put in a daemon's place.
+func serveResumed(ctx context.Context, name, version string, detached bool) (err error) {
+	ctx, requests, stop := catchSignals(ctx)
+	defer stop()
+	log := daemon.NewLog(name)
+	defer log.Close()
+	if detached {
+		_ = log.ToSystem() // The first start has told the operator if there is no destination.
+		defer func() { logEnd(log, err) }()
+	} else {
+		log.ToStderr()
+	}
+	d, err := daemon.Resume(version, log)
+	if err != nil {
+		return err
+	}
+	go obey(d, requests)
+	return errors.Join(d.Wait(ctx), d.Close())
+}
+
+// catchSignals returns a context that ends on a signal to stop, and the other signals for obey.
+func catchSignals(ctx context.Context) (_ context.Context, _ <-chan os.Signal, stop func()) {
+	ctx, stop = signal.NotifyContext(ctx, os.Interrupt, syscall.SIGTERM)
+	requests := make(chan os.Signal, 2)
+	signal.Notify(requests, syscall.SIGHUP, stepDownSignal)
+	signal.Ignore(syscall.SIGPIPE) // A closed log pipe must not end the link.
+	return ctx, requests, stop
 }
 
 func obey(d *daemon.Daemon, requests <-chan os.Signal) {

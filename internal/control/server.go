@@ -55,6 +55,8 @@ type Server struct {
 	close   context.CancelFunc
 	running sync.WaitGroup
 
+	pause sync.RWMutex // held for writing by Pause
+
 	mu                 sync.Mutex
 	listeners          []*os.File
 	operators, readers int
@@ -117,6 +119,9 @@ func (s *Server) accept(l *os.File) {
 	for {
 		conn, err := accept(l)
 		if errors.Is(err, os.ErrClosed) {
+			if s.outlastsPause(l) {
+				continue
+			}
 			return
 		}
 		if err != nil { // Out of descriptors or memory, which may pass.
@@ -174,7 +179,7 @@ func (s *Server) release(uid uint32, operator bool) {
 
 // converse serves one connection.
 func (s *Server) converse(conn serverConn, operator bool) {
-	ctx, cancel := context.WithCancel(s.closed)
+	ctx, cancel := context.WithCancel(context.WithValue(s.closed, callerKey{}, conn))
 	defer cancel()
 	defer context.AfterFunc(s.closed, func() { time.AfterFunc(closeGrace, func() { conn.Close() }) })()
 

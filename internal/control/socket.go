@@ -38,8 +38,11 @@ func ListenRenamed(name, first string) (*os.File, error) {
 }
 
 func listenAs(place Place, name, rest string) (*os.File, error) {
-	address := fmt.Sprintf("%s%s/%s/%s", socketPrefix, place, name, rest)
-	l, err := listen(address)
+	prefix := fmt.Sprintf("%s%s/%s/", socketPrefix, place, name)
+	if l := takeInherited(prefix); l != nil {
+		return l, nil
+	}
+	l, err := listen(prefix + rest)
 	if err != nil {
 		return nil, fmt.Errorf("cannot open the control socket: %w", err)
 	}

@@ -33,6 +33,7 @@ type ipoibInterface interface {
 	ResolveSA(context.Context, netip.Addr) (ipoib.Resolution, error)
 	FlushNeighbours() error
 	Monitor(context.Context, ...string) (<-chan ipoib.Record, error)
+	HandOver(context.Context, func(ipoib.Handover) error) error
 	Ping() error
 	Locate() (*os.File, string, error)
 	Relocated() <-chan struct{}
@@ -71,6 +72,9 @@ type Daemon struct {
 	takeOver bool
 	origin   origin
 	started  atomic.Bool
+
+	binary     string // where a restart finds the next one
+	restarting sync.Mutex
 
 	stopOnce sync.Once
 	stopErr  error
@@ -115,6 +119,7 @@ func start(o Options, open func(ipoib.Config) (ipoibInterface, error)) (*Daemon,
 	d := newDaemon(o, values)
 	d.chosen, d.origin, d.file = chosen, origin, tunableFile{path: path, required: o.File != ""}
 	d.file.remember(entries)
+	d.binary, _ = Installed() // It needs /proc, as any command that could ask for a restart does.
 	if err = origin.vacate(d.config); err == nil {
 		d.iface, err = open(d.config)
 	}
@@ -153,6 +158,7 @@ func newDaemon(o Options, values tunable.Values) *Daemon {
 // assemble makes the parts that need the interface.
 func (d *Daemon) assemble() {
 	d.server = d.newServer()
+	control.Restart.Handle(d.server, d.restart)
 	d.metrics.source = d.takeReading
 	d.watcher, d.place = newWatcher(d), newPlace(d)
 	go d.feedWatchdog()

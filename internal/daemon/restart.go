@@ -1,0 +1,151 @@
+package daemon
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"ipoibd/internal/control"
+	"ipoibd/internal/tunable"
+	"ipoibd/ipoib"
+)
+
+// TrialFlag makes `ipoibd restart` call Trial. Every later release must keep it.
+const TrialFlag = "trial"
+
+const (
+	trialTimeout = 10 * time.Second
+	// trialPassed tells a binary that agreed from one that merely ended well.
+	trialPassed = "ready to take over\n"
+)
+
+// Trial is the new binary's answer to whether it could go on from a handover.
+func Trial(handover io.Reader, answer io.Writer) error {
+	_, values, _, err := readHandover(handover)
+	if err == nil {
+		err = values.Settings.Validate()
+	}
+	if err == nil {
+		_, err = io.WriteString(answer, trialPassed)
+	}
+	return err
+}
+
+// Installed returns the path that this program was started by. Unlike
+// os.Executable it keeps symbolic links, which an upgrade may point elsewhere.
+func Installed() (string, error) {
+	self, err := os.Stat("/proc/self/exe")
+	if err != nil {
+		return "", err
+	}
+	if path, err := exec.LookPath(os.Args[0]); err == nil {
+		if found, err := os.Stat(path); err == nil && os.SameFile(found, self) {
+			return filepath.Abs(path)
+		}
+	}
+	return os.Executable()
+}
+
+// restart returns only if it has failed. Otherwise the next program replies.
+func (d *Daemon) restart(ctx context.Context, _ control.None) (control.Restarted, error) {
+	if !d.started.Load() {
+		return control.Restarted{}, fmt.Errorf("%s is still starting, so there is no traffic to keep: stop it and start it again", d.name())
+	}
+	if !d.restarting.TryLock() {
+		return control.Restarted{}, fmt.Errorf("%s is being restarted already", d.name())
+	}
+	defer d.restarting.Unlock()
+	err := d.tryBinary(ctx)
+	if err == nil {
+		d.logger.Info("restarting", "binary", d.binary)
+		err = d.replace(ctx)
+	}
+	if errors.Is(err, ipoib.ErrClosed) {
+		return control.Restarted{}, err
+	}
+	return control.Restarted{}, d.restartFailed(err)
+}
+
+func (d *Daemon) restartFailed(cause error) error {
+	d.logger.Error("not restarted", "binary", d.binary, "error", cause)
+	return fmt.Errorf("%s cannot take over %s, so version %s goes on: %w", d.binary, d.name(), d.version, cause)
+}
+
+// tryBinary runs the installed binary beside us, before anything is disturbed.
+func (d *Daemon) tryBinary(ctx context.Context) error {
+	d.mu.Lock()
+	values, err := d.valuesLocked()
+	h := d.handoverLocked(values)
+	d.mu.Unlock()
+	if err != nil {
+		return err
+	}
+	text, err := json.Marshal(h)
+	if err != nil {
+		return err
+	}
+	ctx, cancel := context.WithTimeout(ctx, trialTimeout)
+	defer cancel()
+	var answer, complaint strings.Builder
+	trial := exec.CommandContext(ctx, d.binary, "restart", "--"+TrialFlag)
+	trial.Stdin, trial.Stdout, trial.Stderr, trial.WaitDelay = bytes.NewReader(text), &answer, &complaint, time.Second
+	err = trial.Run()
+
+	reason, _, _ := strings.Cut(strings.TrimPrefix(complaint.String(), "ipoibd: "), "\n")
+	switch {
+	case err == nil && answer.String() == trialPassed:
+		return nil
+	case ctx.Err() != nil:
+		return fmt.Errorf("it did not answer within %v", trialTimeout)
+	case strings.HasPrefix(reason, `unknown command "restart"`):
+		return fmt.Errorf("it is of a release without `restart`: use `ipoibd down %s` and `ipoibd up %[1]s`", d.name())
+	case reason != "":
+		return errors.New(reason)
+	case err == nil:
+		return errors.New("it does not answer as ipoibd does")
+	}
+	return err
+}
+
+// replace returns only if the process could not be replaced.
+func (d *Daemon) replace(ctx context.Context) error {
+	previous, err := os.Open("/proc/self/exe")
+	if err != nil {
+		return err
+	}
+	defer previous.Close()
+	defer d.server.Pause()()
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	values, err := d.valuesLocked()
+	if err != nil {
+		return err
+	}
+	return d.iface.HandOver(ctx, func(iface ipoib.Handover) error {
+		values.Settings = iface.Settings
+		h := d.handoverLocked(values)
+		h.Interface, h.InterfaceFiles = iface.State, descriptors(iface.Files)
+		h.Listeners, h.Caller, h.Previous = descriptors(d.server.Listeners()), int(control.Caller(ctx).Fd()), int(previous.Fd())
+		return h.execute(d.binary)
+	})
+}
+
+// handoverLocked returns the part that needs no files.
+func (d *Daemon) handoverLocked(values tunable.Values) *handover {
+	h := &handover{
+		Format: handoverFormat, Version: d.version, Name: d.config.Name, Binary: d.binary,
+		Flags: d.flags, File: d.file.save(), Kernel: d.origin.kernel,
+	}
+	for _, t := range tunable.All {
+		h.Tunables = append(h.Tunables, tunable.Setting{Key: t.Key, Value: t.Get(&values)})
+	}
+	return h
+}

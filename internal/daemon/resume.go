@@ -1,0 +1,99 @@
+package daemon
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"ipoibd/internal/control"
+	"ipoibd/internal/tunable"
+	"ipoibd/ipoib"
+)
+
+// resumeWait bounds the wait for the link, before a restart is answered.
+const resumeWait = 5 * time.Second
+
+// Resuming reports whether the process was a daemon before it ran this program,
+// which must then call Resume in place of Start.
+func Resuming() bool { return os.Getenv(handoverVariable) != "" }
+
+// Resume goes on where the daemon before has stopped, and answers the client that
+// asked for the restart. If it cannot, it has the old binary do so.
+func Resume(version string, log *Log) (*Daemon, error) {
+	fd, err := strconv.Atoi(os.Getenv(handoverVariable))
+	if err != nil || fd < 0 {
+		return nil, fmt.Errorf("%s is for `ipoibd restart` alone: unset it", handoverVariable)
+	}
+	file := os.NewFile(uintptr(fd), "handover")
+	defer file.Close()
+	failure := os.Getenv(failureVariable)
+
+	h, values, unknown, err := readHandover(fromStart(file))
+	inherited := files(h.InterfaceFiles)
+	defer closeAll(&inherited)
+	var d *Daemon
+	if err == nil {
+		d = newDaemon(Options{Name: h.Name, Flags: h.Flags, Version: version, Log: log}, values)
+		d.iface, err = ipoib.Resume(d.config, ipoib.Handover{Files: inherited, State: h.Interface, Settings: values.Settings})
+	}
+	if err != nil {
+		if failure == "" && h.Previous != 0 {
+			_ = syscall.Exec(fmt.Sprint("/proc/self/fd/", h.Previous), os.Args, append(os.Environ(), failureVariable+"="+err.Error()))
+		}
+		return nil, fmt.Errorf("cannot go on after a restart: %w", err)
+	}
+	h.closeOnExec(unix.FD_CLOEXEC)
+	closeAll(&inherited)
+	_ = errors.Join(unix.Close(h.Previous), os.Unsetenv(handoverVariable), os.Unsetenv(failureVariable)) // None can fail.
+
+	notices := d.resume(&h, values)
+	if unknown != nil {
+		notices = append(notices, fmt.Sprintf("%s: version %s does not know %s", d.name(), version, strings.Join(unknown, ", ")))
+	}
+	if failure != "" {
+		// The kernel has named the process after the descriptor.
+		_ = os.WriteFile("/proc/self/comm", []byte(filepath.Base(h.Binary)), 0)
+		err = d.restartFailed(errors.New(failure))
+	} else {
+		d.logger.Info("restarted", "version", version, "previous", h.Version)
+	}
+	control.AnswerRestart(os.NewFile(uintptr(h.Caller), "caller"), control.Restarted{Version: version, PreviousVersion: h.Version, Notices: notices}, err)
+	return d, nil
+}
+
+// resume starts the parts around an interface that carries traffic already, and so
+// gives up for none of them. It returns what the operator should know.
+func (d *Daemon) resume(h *handover, values tunable.Values) (notices []string) {
+	d.binary = h.Binary
+	d.file.restore(h.File)
+	d.origin = origin{name: h.Name, netns: d.config.Netns, adopted: true, kernel: h.Kernel}
+	d.started.Store(true)
+	d.assemble()
+	done := control.Inherit(files(h.Listeners))
+	failures := []error{d.metrics.listenOn(values.MetricsListen), d.place.start()}
+	done()
+	d.watcher.start()
+
+	ctx, cancel := context.WithTimeout(context.Background(), resumeWait)
+	defer cancel()
+	for _, err := range append(failures, d.WaitUp(ctx)) {
+		if err != nil {
+			notices = append(notices, fmt.Sprintf("%s: %v", d.name(), err))
+		}
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	for _, key := range d.file.needsRestart {
+		notices = append(notices, fmt.Sprintf(
+			"%s: %s keeps its value; the one in %s needs `systemctl restart`, or `ipoibd down` and `ipoibd up`", d.name(), key, d.file.path))
+	}
+	return notices
+}
