@@ -76,6 +76,9 @@ func (e *engine) mtuLimit(connected bool) int {
 
 // wantedMTU is the most that the state of the switch and the operator allow.
 func (e *engine) wantedMTU() int {
+	if e.changeover.mtu != 0 {
+		return e.changeover.mtu
+	}
 	if e.inBond() {
 		return e.control.State().MTU
 	}

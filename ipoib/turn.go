@@ -55,7 +55,7 @@ func (e *engine) nextTurn() (watchDevice bool, deadline time.Time) {
 // yet to learn that the interface is up.
 func (e *engine) readsDevice(now time.Time) bool {
 	comingUp := !e.link.Up() && e.link.Carrier() && e.control.Settling()
-	return !e.closing && !comingUp && !e.side.Full() && e.link.PausedUntil(now).IsZero()
+	return !e.closing && !comingUp && !e.changeover.holdsDevice && !e.side.Full() && e.link.PausedUntil(now).IsZero()
 }
 
 func (e *engine) followHost(readable bool, now time.Time) {

@@ -5,8 +5,11 @@ import (
 	"net/netip"
 	"time"
 
+	"ipoibd/internal/host"
 	"ipoibd/internal/wire"
 )
+
+var _ host.Keeper = (*side)(nil)
 
 // memory is what a successor could not find out in time, because containers and
 // bonds keep it in tables of their own.
