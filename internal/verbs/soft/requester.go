@@ -155,7 +155,7 @@ func (c *conn) advance(n int) {
 	if sample, certain := c.clock.acknowledged(c.unacked, now); certain {
 		c.window.sample(sample, now)
 	}
-	c.window.acknowledged(delivery{bytes: bytes, filled: before < c.filledAt, emptied: c.unacked == c.highest}, now)
+	c.window.acknowledged(bytes, before < c.filledAt, now)
 	if c.window.startsDrain(now) {
 		c.clock.cancel() // those in flight have met the queue
 	}

@@ -38,9 +38,6 @@ const (
 // window is the congestion window, in bytes. It grows while the round trip shows
 // no queue. Once there is one, it comes down to the most that the path has lately
 // delivered within a span: the base round trip and the allowance for queueing.
-//
-// The most, rather than the mean, is what tells a slow path from a busy host. A
-// host that was not scheduled acknowledges a whole window at once.
 type window struct {
 	estimate
 	mtu int
@@ -49,8 +46,9 @@ type window struct {
 	sampledAt       time.Time
 	queueing        bool // the latest showed a queue
 
-	span  span
-	drain drain
+	ackedAt time.Time
+	span    span
+	drain   drain
 }
 
 // estimate is what a window has learnt of its path.
@@ -67,6 +65,7 @@ type span struct {
 	ends      time.Time
 	delivered int
 	filled    bool // the window held the sender back
+	stalled   bool // the ACKs have paused
 	hadRoom   bool // at some time there was no queue
 }
 
@@ -132,31 +131,33 @@ func (w *window) sample(roundTrip time.Duration, now time.Time) {
 			w.baseSeen = now
 		}
 	}
-	if w.queueing = roundTrip > w.base+w.allowance()/2; !w.queueing {
+	harmless := w.allowance() / 2
+	if w.threshold == 0 {
+		harmless = 2 * w.allowance() // so that jitter does not hold up the start
+	}
+	if w.queueing = roundTrip > w.base+harmless; !w.queueing {
 		w.baseSeen = now
 	}
 }
 
-// delivery is what one ACK says.
-type delivery struct {
-	bytes   int
-	filled  bool // they were accepted while the window held the sender back
-	emptied bool // nothing is left in flight, so nothing waits in the bottleneck
-}
-
-func (w *window) acknowledged(d delivery, now time.Time) {
-	if w.drain.samples > 0 {
+// acknowledged takes the bytes of one ACK. Filled says that they were accepted
+// while the window held the sender back.
+func (w *window) acknowledged(bytes int, filled bool, now time.Time) {
+	silence := now.Sub(w.ackedAt)
+	if w.ackedAt = now; w.drain.samples > 0 {
 		return
 	}
-	if !now.Before(w.span.ends) {
+	s := &w.span
+	if !now.Before(s.ends) {
 		w.endSpan(now)
 	}
-	hasRoom := !w.queueing || d.emptied
-	w.span.delivered += d.bytes
-	w.span.filled = w.span.filled || d.filled
-	w.span.hadRoom = w.span.hadRoom || hasRoom
-	if d.filled && (hasRoom || w.size < w.peak.bytes()) {
-		w.grow(d.bytes)
+	// A queue gives up its packets steadily. A delay that comes with a gap in
+	// the ACKs is a host's that was not scheduled, and a larger window bridges it.
+	s.stalled = s.stalled || silence > max(w.allowance(), w.latest/4)
+	hasRoom := !w.queueing || s.stalled
+	s.delivered, s.filled, s.hadRoom = s.delivered+bytes, s.filled || filled, s.hadRoom || hasRoom
+	if filled && (hasRoom || w.size < w.peak.bytes()) {
+		w.grow(bytes)
 	}
 }
 
