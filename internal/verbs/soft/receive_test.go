@@ -160,8 +160,11 @@ func TestResponderReplies(t *testing.T) {
 		{106, false, roce.NAKSequence, 105, 5}, // the sender went back, and lost 105 again
 		{105, true, roce.ACK, 105, 6},
 		{108, true, silence, 0, 6},
-		{108, true, silence, 0, 6},
 		{108, true, roce.NAKSequence, 106, 6}, // it has been missing for too long
+		{106, false, silence, 0, 7},
+		{109, false, roce.NAKSequence, 107, 7}, // but it was only late,
+		{107, false, silence, 0, 8},
+		{111, false, silence, 0, 8}, // so there is more patience again
 	} {
 		h := x.request(roce.SendOnly, step.psn)
 		h.AckRequest, x.replies = step.ask, nil

@@ -10,9 +10,9 @@ import (
 
 const (
 	// The tolerance is how many packets may overtake one before it counts as lost.
-	// It starts low, because waiting delays the repair of every true loss.
-	minTolerance = 3
-	maxTolerance = 64
+	// Waiting delays the repair of every true loss, so each of those lowers it.
+	firstTolerance = 3
+	maxTolerance   = 64
 	// patience is the wait for a missing packet, for each packet of tolerance.
 	patience = 80 * time.Microsecond
 )
@@ -27,6 +27,7 @@ type gap struct {
 	nakAt     time.Time     // when the wait ends; zero if nothing is kept
 
 	refusing bool   // a NAK for the expected PSN is owed or has left
+	missed   uint32 // the PSN of the last sequence NAK
 	latest   uint32 // the last PSN discarded
 }
 
@@ -44,10 +45,11 @@ func (c *conn) receiveEarly(h *roce.Header, payload []byte, distance int) {
 		if rise == 0 || rise < -c.tolerance || rise < 0 && distance == 1 {
 			c.owe(roce.NAKSequence)
 		}
-	case rise == 1:
+	case rise == 1 && roce.Distance(c.expected, c.missed) == 1:
 		// The pass that we refused goes on, so the packet that it lacked was only late.
+		wider := min(max(4*c.tolerance, firstTolerance), maxTolerance)
 		c.askAgain()
-		c.tolerance = min(4*c.tolerance, maxTolerance)
+		c.tolerance = wider
 	case distance <= c.tolerance && c.keep(h, payload):
 		return
 	default:
@@ -107,6 +109,6 @@ func (c *conn) askAgain() {
 		c.e.counters.Drop(stats.DropOutOfSequence)
 		c.latest = p.PSN
 	}
-	c.refusing, c.tolerance = true, max(c.tolerance-1, minTolerance)
+	c.refusing, c.missed, c.tolerance = true, c.expected, c.tolerance*3/4
 	c.owe(roce.NAKSequence)
 }
