@@ -63,12 +63,12 @@ func (p *peer) noteBulk(pkt packet.Packet, now time.Time) bool {
 // autoObstacle says why mode auto wants no connection to the peer, if it wants none.
 func (p *peer) autoObstacle(now time.Time) error {
 	switch {
-	case !p.bulk.flows(now):
-		return errNoBulk
 	case !p.table.policy.Offload:
 		return errNoOffload
 	case !p.station.IsIpoibd():
 		return errOtherStack
+	case !p.bulk.flows(now):
+		return errNoBulk
 	case p.noTrailers:
 		return errNoTrailers
 	}
