@@ -30,6 +30,7 @@ type conn struct {
 	sendQueue
 	number   wire.QPN
 	share    slab.Share
+	backlog  backlog
 	ring     *ring // nil with an SRQ, and on the sending side
 	received uint64
 	dial     *dial    // nil unless the kernel makes the handshake
@@ -177,7 +178,7 @@ func (c *conn) Send(head, body []byte) bool {
 		e.stats.Drop(stats.DropSendFailed)
 		return true
 	}
-	if c.length == e.sizes.connSends {
+	if !c.backlog.admits(e.now) || c.length == e.sizes.connSends {
 		return e.refuse()
 	}
 	e.growPool(e.device)
@@ -185,6 +186,7 @@ func (c *conn) Send(head, body []byte) bool {
 	if !ok {
 		return e.refuse()
 	}
+	c.backlog.add(m.Len(), e.now)
 	e.enqueue(&c.sendQueue, m, nil)
 	return true
 }

@@ -136,7 +136,7 @@ func (e *endpoint) post(q *sendQueue) {
 			e.stats.Add(stats.InlineSends, 1)
 		}
 		sends, bytes = sends+1, bytes+r.Len()
-		if r.next == nil || e.sendList.Full() || sends >= signalSends || bytes >= signalBytes {
+		if r.next == nil || e.sendList.Full() || sends >= signalSends || bytes >= q.signalEvery() {
 			wr.Flags, sends, bytes = wr.Flags|ibv.Signalled, 0, 0
 		}
 	}
@@ -222,6 +222,9 @@ func (e *endpoint) retire(q *sendQueue) {
 	q.first = r.next
 	q.length--
 	e.held--
+	if q.conn != nil {
+		q.conn.backlog.complete(r.Len(), e.now)
+	}
 	e.pool.Release(r.ID)
 	if r.to != nil {
 		r.to.completed()
