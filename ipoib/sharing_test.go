@@ -32,7 +32,7 @@ func TestAnIdleNodeSparesTheAdministrator(t *testing.T) {
 	for _, c := range []struct {
 		up, sibling bool
 		most        int
-	}{{false, false, 2}, {true, false, 6}, {true, true, 6}} {
+	}{{false, false, 2}, {true, false, 5}, {true, true, 6}} {
 		besideKernel(t, c.up, func(w *world, a, b *node) {
 			if c.sibling {
 				w.addOn(a.hca)
@@ -100,7 +100,7 @@ func TestTheKernelsLeaveCutsASharedPortOffOnlyBriefly(t *testing.T) {
 	besideKernel(t, true, func(w *world, a, _ *node) {
 		a.hca.KernelUp = false
 		a.hca.LeaveAll()
-		w.run(15 * time.Second)
+		w.run(17 * time.Second)
 		w.expectRegistered()
 		w.expectAllTalk(time.Second)
 	})
@@ -118,7 +118,7 @@ func TestAGroupWhoseTrafficStopsIsJoinedAgainFirst(t *testing.T) {
 		w.run(time.Second)
 		mgid := wire.GroupMGID(group.ip, wire.DefaultPKey)
 		a.hca.Leave(mgid)
-		if w.run(16 * time.Second); a.hca.Memberships()[mgid] != mad.FullMember {
+		if w.run(19 * time.Second); a.hca.Memberships()[mgid] != mad.FullMember {
 			w.t.Error("the port is still no member")
 		}
 	})

@@ -15,8 +15,10 @@ import (
 const (
 	// sendOnlyIdle is how long a group that we only send to is kept unused.
 	sendOnlyIdle = time.Minute
-	// fragileRenewal bounds how long we send to a group that may have died.
-	fragileRenewal = 10 * time.Second
+	// These bound how long we send by a membership that may have ended: one that
+	// the kernel can leave for us, or one that dies with the group's last listener.
+	sendOnlyRenewal = time.Minute
+	fragileRenewal  = 10 * time.Second
 	// secondJoin follows an event that makes the kernel's interface on our port leave
 	// its groups, at about the time that we join ours.
 	secondJoin = time.Second
@@ -42,8 +44,8 @@ type group struct {
 	outdated bool
 	// rejoinSoon asks for one more join, after secondJoin.
 	rejoinSoon bool
-	// renewAt is when a packet for a fragile group starts another join.
-	renewAt time.Time
+	// The next join starts at joinAt, or with the first packet after renewAt.
+	joinAt, renewAt time.Time
 
 	queue                 outbox.Queue
 	lastSend, lastArrival time.Time
@@ -88,12 +90,9 @@ func (g *group) answered(answer subnet.Group, err error, now time.Time) {
 	if err != nil {
 		g.refused(err, now)
 	}
-	if g.renewAt = (time.Time{}); answer.Fragile {
-		g.renewAt = now.Add(fragileRenewal)
-	}
 	g.unanswered.Remove()
 	g.touch()
-	g.schedule(now)
+	g.plan(answer.Fragile, now)
 
 	if tr := g.transport; err == nil && g == tr.broadcast && tr.rejoinAll {
 		tr.rejoinAll = false
@@ -142,14 +141,25 @@ func (g *group) refused(err error, now time.Time) {
 	}
 }
 
-func (g *group) schedule(now time.Time) {
-	var at time.Time
+// plan decides, after an answer, when to join again.
+func (g *group) plan(fragile bool, now time.Time) {
+	g.joinAt, g.renewAt = time.Time{}, time.Time{}
 	switch {
-	case g.err != nil && (g.member || g.address != nil):
-		at = g.retryAt
+	case !g.member && g.address == nil: // the next packet asks
+	case g.err != nil:
+		g.joinAt = g.retryAt
 	case g.rejoinSoon:
-		g.rejoinSoon, at = false, now.Add(secondJoin)
+		g.rejoinSoon, g.joinAt = false, now.Add(secondJoin)
+	case fragile:
+		g.renewAt = now.Add(fragileRenewal)
+	case !g.member:
+		g.renewAt = now.Add(sendOnlyRenewal)
 	}
+	g.schedule()
+}
+
+func (g *group) schedule() {
+	at := g.joinAt
 	if !g.member {
 		at = when.Earliest(at, g.lastSend.Add(sendOnlyIdle))
 	}
@@ -160,10 +170,10 @@ func (g *group) expire(now time.Time) {
 	switch {
 	case !g.member && when.Due(g.lastSend.Add(sendOnlyIdle), now):
 		g.remove(true, stats.DropNoGroup, now)
-	case g.member, g.address != nil:
+	case when.Due(g.joinAt, now):
 		g.join(now)
 	default:
-		g.schedule(now)
+		g.schedule()
 	}
 }
 

@@ -15,8 +15,8 @@ const (
 	sharingRecheck = 100 * time.Millisecond
 	// auditInterval paces the readings and the joins that look for a membership which
 	// the kernel has ended unnoticed. Jitter takes off up to a quarter, which keeps
-	// them to six a minute.
-	auditInterval = 14 * time.Second
+	// them to five a minute.
+	auditInterval = 16 * time.Second
 	// rareAudit is how many audits share one join while no kernel interface is up.
 	rareAudit = 5
 	// maxSiblings bounds the daemons on our port that are remembered.

@@ -3,6 +3,7 @@
 package lab
 
 import (
+	"net/netip"
 	"os"
 	"strings"
 	"testing"
@@ -27,19 +28,24 @@ func TestDaemonAndTheManager(t *testing.T) {
 		alone := daemonMachine(t, 10, "--device iblab2")
 		kernel := linuxMachine(t, 1, ipoib.Datagram)
 		shared := daemonMachine(t, 11, "--device iblab1")
+		for _, m := range []*machine{alone, shared} {
+			// These are the host's own traffic. They grow rare, but not this soon.
+			m.run(t, "echo 0 >/proc/sys/net/ipv6/conf/%s/router_solicitations", m.link)
+		}
 		awaitContact(t, alone, shared)
 		awaitContact(t, shared, kernel)
-		for _, m := range []*machine{alone, shared} {
-			m.post(t, alone.listen(t, "239.3.3.3").address, smallDatagram)
-			m.run(t, "ping -n -c 1 -W 0.1 -I %s 239.8.8.%s || true", m.link, m.link[3:]) // which nobody listens to
-		}
+		// Nobody listens to these groups.
+		alone.post(t, netip.MustParseAddrPort("239.8.8.1:9"), smallDatagram)
+		shared.post(t, netip.MustParseAddrPort("239.8.8.2:9"), smallDatagram)
+		alone.awaitReach(t, shared, shared.v4)
 
 		t.Run("Idle", func(t *testing.T) {
 			const window, allowed = 30 * time.Second, 3 // six a minute
-			requests := func(m *machine) uint64 { return m.status(t).Counters["sa_requests"] }
-			// The host's router solicitations come ever more rarely, but not yet.
-			shared.run(t, "echo 0 >/proc/sys/net/ipv6/conf/%s/router_solicitations", shared.link)
-			time.Sleep(2 * time.Second)
+			// Each group that a daemon has sent to is left a minute later, by one request.
+			requests := func(m *machine) int {
+				status := m.status(t)
+				return int(status.Counters["sa_requests"]) + len(status.Groups)
+			}
 			aloneBefore, sharedBefore := requests(alone), requests(shared)
 			time.Sleep(window)
 			byAlone, byShared := requests(alone)-aloneBefore, requests(shared)-sharedBefore
