@@ -116,7 +116,9 @@ func (c *conn) transmit() {
 
 // emit queues one packet of m, and returns how many PSNs it takes: 0 if there is no room.
 func (c *conn) emit(m *message, psn uint32, ask bool) (packets uint32) {
-	h := roce.Header{Opcode: m.operation.Opcode(psn == m.psn, psn+1 == m.end), AckRequest: ask, PKey: c.pkey, QPN: c.remoteQPN, PSN: psn}
+	var h roce.Header // a literal would be built aside and then copied, which stalls the processor
+	h.Opcode, h.AckRequest = m.operation.Opcode(psn == m.psn, psn+1 == m.end), ask
+	h.PKey, h.QPN, h.PSN = c.pkey, c.remoteQPN, psn
 	from := int(psn-m.psn) * c.mtu
 	to, remote, packets := from+c.mtu, m.remote, 1
 	if m.operation == roce.Read {

@@ -124,13 +124,10 @@ func (h *Header) Parse(packet []byte) (payload []byte, ok bool) {
 	if len(packet) < bthLen+icrcLen || len(packet)%4 != 0 || packet[1]&0x0f != 0 {
 		return nil, false
 	}
-	*h = Header{
-		Opcode:     Opcode(packet[0]),
-		PKey:       wire.PKey(be.Uint16(packet[2:])),
-		QPN:        wire.QPN(be.Uint32(packet[4:]) & mask24),
-		AckRequest: packet[8]&0x80 != 0,
-		PSN:        be.Uint32(packet[8:]) & mask24,
-	}
+	// Field by field, because a literal is built aside and copied, which stalls the processor.
+	*h = Header{}
+	h.Opcode, h.PKey, h.QPN = Opcode(packet[0]), wire.PKey(be.Uint16(packet[2:])), wire.QPN(be.Uint32(packet[4:])&mask24)
+	h.AckRequest, h.PSN = packet[8]&0x80 != 0, be.Uint32(packet[8:])&mask24
 	start, end := h.Opcode.headerLen(), len(packet)-icrcLen-int(packet[1]>>4&3)
 	if end < start || end-start > MaxMTU {
 		return nil, false
