@@ -2,6 +2,7 @@ package packet
 
 import (
 	"net/netip"
+	"slices"
 	"testing"
 
 	pt "ipoibd/internal/packet/packettest"
@@ -19,7 +20,7 @@ func TestOnlyTCPWithoutPayloadHasNoData(t *testing.T) {
 			if got := DataLen(ip); c.empty && got != 0 || !c.empty && got != len(ip) {
 				t.Errorf("%s, %+v: got %d of %d bytes", address, c, got, len(ip))
 			}
-			if padded := append(ip, 1, 2, 3, 4); (DataLen(padded) == 0) != c.empty {
+			if padded := slices.Concat(ip, []byte{1, 2, 3, 4}); (DataLen(padded) == 0) != c.empty {
 				t.Errorf("%s, %+v: a trailer changed the verdict", address, c)
 			}
 			for n := range min(len(ip), 130) {

@@ -37,6 +37,10 @@ configure() {
 	ip -n "$host" link set "$@" up
 }
 
+# as_daemon COMMAND...: runs it in a session of its own, like ipoibd, because the
+# scheduler may share the cores out by session.
+as_daemon() { setsid ip netns exec "$host" "$@"; }
+
 start_vxlan() {
 	ip -n "$host" link add vxlan$number type vxlan id $number remote "$far" dstport 4789 dev eth$number
 	configure vxlan$number mtu $((mtu - 50))
@@ -47,7 +51,7 @@ declare -A wireguard_key=()
 start_wireguard() {
 	local device=wg$number$host port=$((51820 + number))
 	((${#wireguard_key[@]})) || wireguard_key=([a]=$(wg genkey) [b]=$(wg genkey))
-	ip netns exec "$host" wireguard --foreground "$device" >/dev/null 2>&1 &
+	as_daemon wireguard --foreground "$device" >/dev/null 2>&1 &
 	wait_until "wireguard-go starts" on "$host" wg show "$device"
 	on "$host" wg set "$device" listen-port $port private-key <(say "${wireguard_key[$host]}") \
 		peer "$(wg pubkey <<<"${wireguard_key[${other[$host]}]}")" endpoint "$far:$port" allowed-ips "10.$number.0.0/16"
@@ -58,7 +62,7 @@ start_wireguard() {
 start_forwarder() {
 	local device=forward$number path_mtu=4096 roce_headers=52 ip_mtu
 	while ((path_mtu + roce_headers > mtu)); do ((path_mtu /= 2)); done
-	ip netns exec "$host" forwarder -tun $device -shape "$1" -path-mtu $path_mtu -local "$near:4792" -remote "$far:4792" >&2 &
+	as_daemon forwarder -tun $device -shape "$1" -path-mtu $path_mtu -local "$near:4792" -remote "$far:4792" >&2 &
 	wait_until "the forwarder starts" ip -n "$host" link show $device
 	if [[ $1 == rc ]]; then
 		configure $device mtu 65520

@@ -20,7 +20,7 @@ func TestSumAndCRC(t *testing.T) {
 	buf := make([]byte, 4200)
 	_, _ = rand.NewChaCha8([32]byte{}).Read(buf)
 	variants(func(name string) {
-		for n := range len(buf) {
+		for n := range buf {
 			b, want := buf[n:], uint32(n)
 			for i, v := range b {
 				want += uint32(v) << (8 * (1 - i%2))
