@@ -133,7 +133,7 @@ func (c *conn) end(state connState) {
 	}
 	c.sendReply()
 	c.state, c.reply = state, noReply
-	c.takeEarly()
+	c.discardEarly()
 	c.dropQueue()
 	c.e.timers.Stop(&c.timer)
 	if c.partial != nil {

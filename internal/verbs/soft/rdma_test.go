@@ -9,7 +9,6 @@ import (
 	"time"
 
 	"ipoibd/internal/verbs"
-	"ipoibd/internal/verbs/soft/fabric"
 	"ipoibd/internal/verbs/soft/roce"
 	"ipoibd/internal/verbs/verbstest"
 	"ipoibd/internal/wire"
@@ -20,13 +19,7 @@ func TestRDMAUnderFaults(t *testing.T) {
 	for seed := range uint64(20) {
 		t.Run(fmt.Sprint(seed), func(t *testing.T) {
 			n, random := newNetwork(t, seed), rand.New(rand.NewPCG(seed, 0))
-			n.Faults = fabric.Faults{
-				Loss: random.Float64() / 10, Duplication: random.Float64() / 10, Reordering: random.Float64() / 10,
-				Delay: 50 * time.Microsecond, Jitter: 10 * time.Microsecond << random.IntN(8),
-			}
-			a, b := n.host("10.0.0.1"), n.host("10.0.0.2")
-			a.path.MTU = 1024 << random.IntN(3)
-			b.path.MTU = a.path.MTU
+			a, b := n.roughPair(random)
 			requester, responder := n.ConnectRDMA(a.Node, b.Node, b.path, a.path, 1<<24-1-random.Uint32N(200), 2*half)
 			for i := range 6 {
 				size := half >> (2 * i)

@@ -179,6 +179,28 @@ func TestResponderReplies(t *testing.T) {
 	}
 }
 
+// The buffer that has been held longest is no abandoned message, and cannot be taken back.
+func TestEarlyPacketsOutlastASuspension(t *testing.T) {
+	x := &target{network: newNetwork(t, 1)}
+	x.host = newHost(t, x.Driver, x.network.port("10.0.0.1"), verbs.Config{RecvQueue: 2})
+	start := func(opcode roce.Opcode, psn uint32) {
+		var err error
+		x.conn, err = x.NewConn()
+		must(t, err)
+		must(t, x.conn.Connect(verbs.ConnParams{Path: verbs.Path{DGID: remote.Addr().As16(), MTU: 256}, RemoteQPN: 0x11}))
+		x.deliver(sealed(remote, x.addr, build(x.request(opcode, psn), 256)))
+	}
+	start(roce.SendOnly, 1)
+	start(roce.SendFirst, 0)
+	x.Stopped = true
+	start(roce.SendFirst, 0)
+	x.Within(time.Minute, never)
+	x.Stopped = false
+	if x.Within(time.Millisecond, never); len(x.Events) > 0 || x.Stats.Drops[stats.DropNoReceiveBuffer] != 1 {
+		t.Errorf("events %v, drops %v", x.Events, x.Stats.Drops)
+	}
+}
+
 func TestInvalidRequestsBreakTheConnection(t *testing.T) {
 	type packet struct {
 		opcode roce.Opcode

@@ -72,17 +72,23 @@ func TestANewConnectionStartsWhereTheLastStopped(t *testing.T) {
 	}
 }
 
+// roughPair draws the network's faults, and the MTU between two new hosts.
+func (n *network) roughPair(random *rand.Rand) (a, b *host) {
+	n.Faults = fabric.Faults{
+		Loss: random.Float64() / 5, Duplication: random.Float64() / 10, Reordering: random.Float64() / 5,
+		Delay: 50 * time.Microsecond, Jitter: 10 * time.Microsecond << random.IntN(10),
+	}
+	a, b = n.host("10.0.0.1"), n.host("10.0.0.2")
+	a.path.MTU = 256 << random.IntN(5)
+	b.path.MTU = a.path.MTU
+	return a, b
+}
+
 func TestOnceAndInOrderUnderFaults(t *testing.T) {
 	for seed := range uint64(40) {
 		t.Run(fmt.Sprint(seed), func(t *testing.T) {
 			n, random := newNetwork(t, seed), rand.New(rand.NewPCG(seed, 0))
-			n.Faults = fabric.Faults{
-				Loss: random.Float64() / 5, Duplication: random.Float64() / 10, Reordering: random.Float64() / 5,
-				Delay: 50 * time.Microsecond, Jitter: 10 * time.Microsecond << random.IntN(10),
-			}
-			a, b := n.host("10.0.0.1"), n.host("10.0.0.2")
-			a.path.MTU = 256 << random.IntN(5)
-			b.path.MTU = a.path.MTU
+			a, b := n.roughPair(random)
 			sender, _ := n.connect(a, b, 1<<24-1-random.Uint32N(200)) // the PSN wraps
 			sizes := make([]int, 100)
 			for i := range sizes {

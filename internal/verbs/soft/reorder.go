@@ -103,12 +103,16 @@ func (c *conn) closeGap() {
 	}
 }
 
-// askAgain gives the expected packet up for lost.
-func (c *conn) askAgain() {
+func (c *conn) discardEarly() {
 	for _, p := range c.takeEarly() {
 		c.e.counters.Drop(stats.DropOutOfSequence)
 		c.latest = p.PSN
 	}
+}
+
+// askAgain gives the expected packet up for lost.
+func (c *conn) askAgain() {
+	c.discardEarly()
 	c.refusing, c.missed, c.tolerance = true, c.expected, c.tolerance*3/4
 	c.owe(roce.NAKSequence)
 }

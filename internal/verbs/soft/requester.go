@@ -6,6 +6,7 @@ import (
 	"ipoibd/internal/stats"
 	"ipoibd/internal/verbs"
 	"ipoibd/internal/verbs/soft/roce"
+	"ipoibd/internal/when"
 	"ipoibd/internal/wire"
 )
 
@@ -74,9 +75,9 @@ func (c *conn) sendLast() {
 	c.transmit()
 }
 
-// mayPace reports whether a packet waits for nothing but the pacer or the outbox.
+// isDue reports whether a packet waits for nothing but the pacer or the outbox.
 // A READ travels alone, so that each reply can only be about one thing.
-func (c *conn) mayPace() bool {
+func (c *conn) isDue() bool {
 	switch {
 	case c.cursor == nil || c.paused:
 		return false
@@ -86,7 +87,7 @@ func (c *conn) mayPace() bool {
 	return c.bytesInFlight() < c.window.inFlight()
 }
 
-func (c *conn) maySend() bool { return c.mayPace() && c.pacer.allows() }
+func (c *conn) maySend() bool { return c.isDue() && c.pacer.allows() }
 
 // transmit sends as much as the window, the pacer and the outbox allow.
 func (c *conn) transmit() {
@@ -110,7 +111,7 @@ func (c *conn) transmit() {
 		if c.newest, c.next = m, psn+packets; c.next == m.end {
 			c.cursor = m.next
 		}
-		c.pacer.credit -= int(c.offsetOf(c.cursor, c.next) - offset)
+		c.pacer.credit -= min(int(c.offsetOf(c.cursor, c.next)-offset), c.mtu)
 	}
 }
 
@@ -172,10 +173,8 @@ func (c *conn) sendDeadline() time.Time {
 		return time.Time{}
 	}
 	c.clock.stamp(c.e.now)
-	if c.mayPace() && !c.pacer.allows() {
-		if next := c.pacer.next(); c.retryAt.IsZero() && c.packetsInFlight() == 0 || next.Before(c.awaitReply()) {
-			return next
-		}
+	if c.isDue() && !c.pacer.allows() {
+		return when.Earliest(c.pacer.next(), c.awaitReply())
 	}
 	return c.awaitReply()
 }

@@ -104,7 +104,7 @@ func (c *conn) takeBuffer() bool {
 	pool := &c.e.buffers
 	if pool.exhausted() {
 		stalest := pool.held.Front()
-		if stalest == nil || c.e.now.Sub(stalest.takenAt) < 2*giveUpAfter {
+		if stalest == nil || stalest != stalest.holder.partial || c.e.now.Sub(stalest.takenAt) < 2*giveUpAfter {
 			return false
 		}
 		stalest.holder.fail(errAbandoned)
