@@ -15,23 +15,25 @@ import (
 // Resolve returns the port, queue pair and path behind an IP address on the
 // link. It answers from the neighbour table, and asks the link only on a miss.
 func (i *Interface) Resolve(ctx context.Context, ip netip.Addr) (Resolution, error) {
-	return i.resolve(ctx, ip, (*resolver).fromTable)
+	r, err := i.resolve(ctx, ip, (*resolver).fromTable)
+	return r.answer, err
 }
 
 // ResolveSA looks an IP address up in the subnet administrator's Address
 // Translation Service records, where its owner must have published it.
 func (i *Interface) ResolveSA(ctx context.Context, ip netip.Addr) (Resolution, error) {
-	return i.resolve(ctx, ip, (*resolver).fromSA)
+	r, err := i.resolve(ctx, ip, (*resolver).fromSA)
+	return r.answer, err
 }
 
-func (i *Interface) resolve(ctx context.Context, ip netip.Addr, step func(*resolver, *engine, time.Time)) (Resolution, error) {
+func (i *Interface) resolve(ctx context.Context, ip netip.Addr, step func(*resolver, *engine, time.Time)) (found, error) {
 	ip = ip.Unmap().WithZone("")
 	if !ip.IsValid() || ip.IsUnspecified() || ip.IsMulticast() || ip == wire.Broadcast {
-		return Resolution{}, fmt.Errorf("%v is not one host's address: give a unicast IP address", ip)
+		return found{}, fmt.Errorf("%v is not one host's address: give a unicast IP address", ip)
 	}
-	r := &resolver{answer: Resolution{IP: ip, Source: "table"}}
+	r := &resolver{found: found{answer: Resolution{IP: ip, Source: "table"}}}
 	var (
-		answer Resolution
+		result found
 		failed error
 	)
 	err := i.await(ctx, func(e *engine, now time.Time) bool {
@@ -41,17 +43,23 @@ func (i *Interface) resolve(ctx context.Context, ip netip.Addr, step func(*resol
 			step(r, e, now)
 		}
 		if r.done && r.err == nil {
-			answer = r.answer
+			result = r.found
 		}
 		failed = r.err
 		return r.done
 	})
-	return answer, errors.Join(err, failed)
+	return result, errors.Join(err, failed)
+}
+
+// found is an answer, and the station that gave it if one did.
+type found struct {
+	answer  Resolution
+	station wire.Station
 }
 
 // resolver is one question, stepped after every turn until it is done.
 type resolver struct {
-	answer      Resolution
+	found
 	asked, done bool
 	err         error
 }
@@ -66,7 +74,7 @@ func (r *resolver) fromTable(e *engine, now time.Time) {
 	}
 	switch {
 	case known:
-		r.answer.QPN, r.answer.LinkAddress = uint32(station.QPN), station.String()
+		r.station, r.answer.QPN, r.answer.LinkAddress = station, uint32(station.QPN), station.String()
 		if path, found, err := e.link.Path(station, now); found || err != nil {
 			r.takePath(e, path, err)
 		}

@@ -1,0 +1,61 @@
+package ipoib
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"time"
+
+	"ipoibd/internal/api"
+	"ipoibd/internal/link"
+)
+
+type (
+	// Probe is what trying the path to a peer has found.
+	Probe = api.Probe
+	// TransportProbe describes the way to a peer over one transport.
+	TransportProbe = api.TransportProbe
+	// RDMAProbe describes RDMA WRITE and READ on a peer's scratch region.
+	RDMAProbe = api.RDMAProbe
+)
+
+// ProbeOptions say what Probe does beyond UD and RC.
+type ProbeOptions struct {
+	// RDMA writes and reads a scratch region of the peer's, which must have
+	// Settings.ProbeRDMA. It fills the path for about a second.
+	RDMA bool
+}
+
+// Probe measures the round trip, the loss and the largest packet on the way to a
+// host on the link, over each transport, whatever the mode. A sick path is no
+// error: it shows in the result's Faults.
+func (i *Interface) Probe(ctx context.Context, ip netip.Addr, options ProbeOptions) (Probe, error) {
+	r, err := i.resolve(ctx, ip, (*resolver).fromTable)
+	if err != nil {
+		return Probe{}, err
+	}
+	if r.answer.Source == "local" {
+		return Probe{}, fmt.Errorf("%v is this interface's own address: give a peer's, or try the port with `ipoibd selftest`", ip)
+	}
+	status, err := i.Status()
+	if err != nil {
+		return Probe{}, err
+	}
+	target := link.ProbeTarget{Station: r.station, IP: r.answer.IP, Source: sourceFor(r.answer.IP, status.Addresses), RDMA: options.RDMA}
+	return i.engine.link.Probe(ctx, func(ctx context.Context, step func(time.Time) bool) error {
+		return i.await(ctx, func(_ *engine, now time.Time) bool { return step(now) })
+	}, target)
+}
+
+// sourceFor picks an address in ip's subnet, or else the first of its family.
+func sourceFor(ip netip.Addr, addresses []AddressStatus) (source netip.Addr) {
+	for _, a := range addresses {
+		switch own := a.Address.Addr(); {
+		case a.Address.Contains(ip):
+			return own
+		case !source.IsValid() && own.Is4() == ip.Is4():
+			source = own
+		}
+	}
+	return source
+}
