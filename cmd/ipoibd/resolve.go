@@ -34,30 +34,35 @@ Example:
 	}
 }
 
-func resolve(c *cli.Context) error {
+// findDaemonAndIP serves the commands whose operands are [NAME] IP.
+func findDaemonAndIP(c *cli.Context) (client *control.Client, ip netip.Addr, err error) {
 	if c.NArg() == 0 {
-		return misusef("give an IP address, as in `ipoibd resolve 10.0.0.2`")
+		return nil, ip, misusef("give an IP address, as in `ipoibd %s 10.0.0.2`", c.Command.Name)
 	}
 	if err := atMost(c, 2); err != nil {
-		return err
+		return nil, ip, err
 	}
 	text := c.Args().Get(c.NArg() - 1)
-	ip, err := netip.ParseAddr(text)
-	if err != nil {
-		return misusef("%q is not an IP address: give one such as 10.0.0.2, after the interface's name if any", text)
+	if ip, err = netip.ParseAddr(text); err != nil {
+		return nil, ip, misusef("%q is not an IP address: give one such as 10.0.0.2, after the interface's name if any", text)
 	}
 	name := ip.Zone() // As in fe80::1%ib0.
 	if c.NArg() == 2 {
 		name = c.Args().First()
 		if err := tunable.CheckName(name); err != nil {
-			return misuse{err}
+			return nil, ip, misuse{err}
 		}
 	}
-	client, err := control.Find(c.String("netns"), name)
+	client, err = control.Find(c.String("netns"), name)
+	return client, ip.WithZone("").Unmap(), err
+}
+
+func resolve(c *cli.Context) error {
+	client, ip, err := findDaemonAndIP(c)
 	if err != nil {
 		return err
 	}
-	r, err := control.Resolve.Do(c.Context, client, control.ResolveArgs{IP: ip.WithZone("").Unmap(), AskSA: c.Bool("sa")})
+	r, err := control.Resolve.Do(c.Context, client, control.ResolveArgs{IP: ip, AskSA: c.Bool("sa")})
 	if errors.Is(err, api.ErrNoSA) {
 		return fmt.Errorf("%w: resolve without --sa", err)
 	}

@@ -31,6 +31,7 @@ type ipoibInterface interface {
 	Summary() (ipoib.Status, error)
 	Resolve(context.Context, netip.Addr) (ipoib.Resolution, error)
 	ResolveSA(context.Context, netip.Addr) (ipoib.Resolution, error)
+	Probe(context.Context, netip.Addr, ipoib.ProbeOptions) (ipoib.Probe, error)
 	FlushNeighbours() error
 	Monitor(context.Context, ...string) (<-chan ipoib.Record, error)
 	HandOver(context.Context, func(ipoib.Handover) error) error

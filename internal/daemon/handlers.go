@@ -15,6 +15,7 @@ func (d *Daemon) newServer() *control.Server {
 	control.GetStatus.Handle(s, d.getStatus)
 	control.GetTunables.Handle(s, func(context.Context, control.None) ([]tunable.Setting, error) { return d.Tunables() })
 	control.Resolve.Handle(s, d.resolve)
+	control.Probe.Handle(s, d.probe)
 	control.SetMode.Handle(s, d.setMode)
 	control.Set.Handle(s, d.set)
 	control.Load.Handle(s, d.load)

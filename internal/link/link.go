@@ -20,6 +20,7 @@ import (
 	"ipoibd/internal/outbox"
 	"ipoibd/internal/packet"
 	"ipoibd/internal/peer"
+	"ipoibd/internal/probe"
 	"ipoibd/internal/reassembly"
 	"ipoibd/internal/stats"
 	"ipoibd/internal/subnet"
@@ -92,6 +93,7 @@ type Link struct {
 	datagrams   *ud.Transport
 	connections *cm.Manager
 	peers       *peer.Table
+	prober      *probe.Prober
 	timed       when.Group
 
 	machine
@@ -169,6 +171,8 @@ func (l *Link) assemble() error {
 	l.timed = when.Group{l.subnet, l.datagrams, l.connections, l.peers, &l.port, stateTimer{l}, &l.hello}
 	l.fragments, l.liveness, l.groupMTU.link = reassembly.New(c.Stats), liveness{link: l, watched: map[wire.ID]*watched{}}, l
 	l.timed = append(l.timed, l.fragments, &l.liveness, &l.groupMTU)
+	l.prober = probe.New(probedLink{l}, c.Rand, c.Log)
+	l.timed = append(l.timed, l.prober)
 	if l.ats != nil {
 		l.timed = append(l.timed, l.ats)
 	}

@@ -53,6 +53,7 @@ func (l *Link) deliver(p *verbs.Packet, now time.Time) {
 		l.cfg.Stats.Drop(stats.DropLinkDown)
 		return
 	case !ok:
+	case l.prober.Take(kind, payload, now):
 	case kind == wire.TypeIPv4, kind == wire.TypeIPv6:
 		ok = l.deliverIP(kind, payload, p, now)
 	case kind == wire.TypeARP:
@@ -133,6 +134,7 @@ func (l *Link) handleEvent(event verbs.Event, now time.Time) {
 	case verbs.EventFatal:
 		l.fail(event.Err)
 	default:
+		l.prober.HandleEvent(event)
 		l.connections.HandleEvent(event, now)
 	}
 }

@@ -60,7 +60,7 @@ func (t *Table) Describe(station wire.Station) Info {
 
 // explainUD says why a peer that should be on RC is not. p is nil if it is not in use.
 func (t *Table) explainUD(info *Info, p *peer) {
-	switch _, impossible := t.channel(info.Station); {
+	switch _, impossible := t.Channel(info.Station); {
 	case impossible != nil:
 		info.cause = impossible
 	case p == nil || p.dormant:

@@ -157,10 +157,10 @@ func (p *peer) wantsRC(now time.Time) bool {
 	return impossible == nil
 }
 
-func (p *peer) channel() (cm.Channel, error) { return p.table.channel(p.station) }
+func (p *peer) channel() (cm.Channel, error) { return p.table.Channel(p.station) }
 
-// channel picks the way for connection messages to reach a station.
-func (t *Table) channel(station wire.Station) (cm.Channel, error) {
+// Channel picks the way for connection messages to reach a station.
+func (t *Table) Channel(station wire.Station) (cm.Channel, error) {
 	switch standard := station.Flags&wire.FlagRC != 0; {
 	case standard && t.cfg.OwnsQP1:
 		return cm.QP1, nil
