@@ -140,7 +140,9 @@ func (t *claims) contest(ip netip.Addr, rival wire.Address, now time.Time) bool 
 	if c == nil {
 		return false
 	}
-	if c.unannounced.Listed() && s.identity.giveWay(ip) {
+	// Where DAD has missed another interface on our port, one of the two must still yield.
+	self := s.link.Self()
+	if (c.unannounced.Listed() || rival.GID == self.GID && rival.QPN < self.QPN) && s.identity.giveWay(ip) {
 		return true
 	}
 	if !c.contested() {

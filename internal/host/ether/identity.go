@@ -67,7 +67,7 @@ func (i *identity) addLinkLocal() {
 	})
 }
 
-// giveWay takes another identity if ip, which DAD has found taken, is our link-local
+// giveWay takes another identity if ip, which is taken, is our link-local
 // address. It reports whether it has.
 func (i *identity) giveWay(ip netip.Addr) bool {
 	const maxCollisions = 2

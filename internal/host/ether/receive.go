@@ -29,7 +29,7 @@ func (s *side) Deliver(kind wire.EtherType, payload []byte, offload packet.Offlo
 	}
 	s.Stats.Add(stats.RxBytes, len(ip))
 
-	h := s.headerFor(s.sourceMAC(p.Src()), p, from.ToGroup)
+	h := s.headerFor(s.sourceMAC(from), p, from.ToGroup)
 	if h.Dst.IsGroup() {
 		s.groups.noteQuerier(p, now)
 	}
@@ -46,13 +46,15 @@ func (s *side) Deliver(kind wire.EtherType, payload []byte, offload packet.Offlo
 
 func (s *side) Flush() { s.Device.Flush() }
 
-// sourceMAC goes by a packet's source address, since IPoIB's header names no sender.
-// What a router has forwarded comes from the agent's.
-func (s *side) sourceMAC(ip netip.Addr) wire.MAC {
-	if n := s.stations.byIP[ip]; n != nil {
-		return n.station.mac
+// sourceMAC is the agent's for a sender that has no stand-in.
+func (s *side) sourceMAC(from *verbs.Packet) wire.MAC {
+	if id := s.link.Sender(from); s.lastSender == nil || s.lastSender.ID != id {
+		s.lastSender = s.stations.byID[id]
 	}
-	return agentMAC
+	if s.lastSender == nil {
+		return agentMAC
+	}
+	return s.lastSender.mac
 }
 
 func (s *side) headerFor(src wire.MAC, p packet.Packet, toGroup bool) wire.EthernetHeader {
@@ -141,7 +143,7 @@ func (s *side) deliverND(ip []byte, from *verbs.Packet, now time.Time) bool {
 		return false
 	case !m.HasLink(), m.Type == wire.Redirect:
 		// A redirect names a third party. One that is new to us is left for the kernel to ask.
-		s.rewriteND(ip, s.sourceMAC(m.Src), s.stations.byID[m.Link.ID])
+		s.rewriteND(ip, s.sourceMAC(from), s.stations.byID[m.Link.ID])
 		return true
 	case !s.link.Hear(m.Link, from.Source, now):
 		return false

@@ -196,7 +196,10 @@ type fakeLink struct {
 	groups map[netip.Addr]int
 }
 
-func (l *fakeLink) Self() wire.Station                                  { return self }
+func (l *fakeLink) Self() wire.Station { return self }
+func (l *fakeLink) Sender(p *verbs.Packet) wire.ID {
+	return wire.ID{GID: p.Source.GID, QPN: p.Source.QPN}
+}
 func (l *fakeLink) Up() bool                                            { return !l.down }
 func (l *fakeLink) Port() verbs.PortInfo                                { return verbs.PortInfo{PortGUID: portGUID} }
 func (l *fakeLink) PKey() wire.PKey                                     { return wire.DefaultPKey }

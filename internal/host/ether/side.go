@@ -35,6 +35,7 @@ type fabric interface {
 	Port() verbs.PortInfo
 	PKey() wire.PKey
 	Hear(station wire.Station, from verbs.Source, now time.Time) bool
+	Sender(p *verbs.Packet) wire.ID
 	Multicast(group netip.Addr, p packet.Packet, now time.Time)
 	Subscribe(group netip.Addr, use ud.Use)
 	Unsubscribe(group netip.Addr, use ud.Use, now time.Time)
@@ -67,6 +68,7 @@ type side struct {
 	leases    leases
 	timed     when.Group
 
+	lastSender      *station
 	flushes         int    // of the kernel's neighbours, under way
 	packet, message []byte // scratch
 }
@@ -101,6 +103,8 @@ func (s *side) Handle(e *host.Event, now time.Time) {
 		s.gate.reopen()
 		s.identity.recheck()
 		s.groups.survey()
+	case host.IPv6Started:
+		s.identity.recheck()
 	case host.AddressAdded:
 		s.claims.add(e.Address.Prefix)
 		s.link.Publish(e.Address.Prefix.Addr())

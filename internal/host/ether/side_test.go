@@ -12,6 +12,7 @@ import (
 	"ipoibd/internal/packet"
 	pt "ipoibd/internal/packet/packettest"
 	"ipoibd/internal/stats"
+	"ipoibd/internal/verbs"
 	"ipoibd/internal/wire"
 )
 
@@ -51,6 +52,20 @@ func TestARPIsRewrittenBothWays(t *testing.T) {
 	}
 	if station, known, _ := r.Lookup(ipOf(2)); !known || station != peer {
 		t.Errorf("%v is at %v", ipOf(2), station)
+	}
+}
+
+func TestFramesNameTheirSenderAndAddressee(t *testing.T) {
+	r, peer := newRig(t), numbered(2)
+	standIn := r.answer(peer, ipOf(2))
+	for to, want := range map[netip.Addr]wire.MAC{
+		ownIP: ownMAC, addr("10.0.0.255"): wire.BroadcastMAC, addr("239.129.2.3"): {0x01, 0x00, 0x5e, 1, 2, 3},
+	} {
+		from := verbs.Packet{Source: verbs.Source{GID: peer.GID, QPN: peer.QPN}, ToGroup: to != ownIP}
+		r.Deliver(wire.TypeIPv4, datagramTo(to), packet.Offload{}, &from, r.now)
+		if f := only(t, &r.kernel.written); f.Src != standIn || f.Dst != want {
+			t.Errorf("a packet for %v came from %v to %v", to, f.Src, f.Dst)
+		}
 	}
 }
 

@@ -206,6 +206,6 @@ func (s *side) TooBig(p packet.Packet, mtu int) {
 	// The scratch buffers may hold p itself.
 	var room [packet.MinIPv6MTU]byte
 	if icmp, allowed := packet.AppendTooBig(room[:0], p, mtu); allowed {
-		s.writeIP(s.sourceMAC(p.Dst()), icmp, false)
+		s.writeIP(agentMAC, icmp, false)
 	}
 }
