@@ -140,7 +140,9 @@ func (s *side) forwardND(dst wire.MAC, p packet.Packet, now time.Time) {
 		return
 	case m.Src.IsUnspecified():
 	case advertises:
-		s.claims.overhear(m.Target)
+		if m.Override { // which an anycast address or a proxy never does
+			s.claims.overhear(m.Target)
+		}
 		s.answering(m.Dst, to, now)
 	default:
 		s.claims.overhear(m.Src)
