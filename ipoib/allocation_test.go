@@ -30,7 +30,7 @@ func must[T any](v T, err error) T {
 
 // twoHosts joins the test's namespace to a second one through two real
 // interfaces, and returns the second's path.
-func twoHosts(t *testing.T) (near, far *ipoib.Interface, farNetns string) {
+func twoHosts(t *testing.T, ethernet bool) (near, far *ipoib.Interface, farNetns string) {
 	nstest.Enter(t)
 	other := must(os.Open("/proc/thread-self/ns/net"))
 	t.Cleanup(func() { other.Close() })
@@ -40,7 +40,7 @@ func twoHosts(t *testing.T) (near, far *ipoib.Interface, farNetns string) {
 	farNetns = fmt.Sprintf("/proc/self/fd/%d", other.Fd())
 	open := func(number int, namespace string) *ipoib.Interface {
 		i, err := ipoib.Open(ipoib.Config{
-			Name: "ib0", Netns: namespace, Underlay: fmt.Sprint("127.0.0.", number),
+			Name: "ib0", Netns: namespace, Ethernet: ethernet, Underlay: fmt.Sprint("127.0.0.", number),
 			Addresses: []netip.Prefix{netip.MustParsePrefix(fmt.Sprintf("10.0.0.%d/24", number))},
 		})
 		if err != nil {
@@ -60,7 +60,12 @@ func twoHosts(t *testing.T) (near, far *ipoib.Interface, farNetns string) {
 }
 
 func TestNoAllocationPerPacket(t *testing.T) {
-	near, far, farNetns := twoHosts(t)
+	t.Run("TUN", func(t *testing.T) { testNoAllocation(t, false) })
+	t.Run("Ethernet", func(t *testing.T) { testNoAllocation(t, true) })
+}
+
+func testNoAllocation(t *testing.T, ethernet bool) {
+	near, far, farNetns := twoHosts(t, ethernet)
 	var listener net.Listener
 	if err := netns.Do(farNetns, func() (err error) {
 		listener, err = net.Listen("tcp", "10.0.0.2:0")

@@ -23,6 +23,7 @@ contents:
   - {src: packaging/completion/ipoibd.fish, dst: /usr/share/fish/vendor_completions.d/ipoibd.fish}
   - {src: packaging/completion/ipoibd.zsh, dst: /usr/share/zsh/vendor-completions/_ipoibd, packager: deb}
   - {src: packaging/completion/ipoibd.zsh, dst: /usr/share/zsh/site-functions/_ipoibd, packager: rpm}
+  - {src: examples/cni/10-ipoib.conflist, dst: /usr/share/doc/ipoibd/10-ipoib.conflist}
   - {src: LICENSE, dst: /usr/share/doc/ipoibd/copyright, packager: deb}
   - {src: LICENSE, dst: /usr/share/licenses/ipoibd/LICENSE, type: license, packager: rpm}
 

@@ -102,15 +102,29 @@ func (p *peer) index(lid wire.LID) {
 	}
 }
 
-// Received counts a unicast IP packet. For a connection, from names its opener.
-func (t *Table) Received(from *verbs.Source, bytes int, onRC bool, now time.Time) {
+// sentBy returns the peer that a packet came from, if any.
+func (t *Table) sentBy(from *verbs.Source) *peer {
 	p := t.lastSender
 	if from.GID == (wire.GID{}) {
 		p = t.bySender[sender{from.LID, from.QPN}]
 	} else if p == nil || p.station.GID != from.GID || p.station.QPN != from.QPN {
 		p = t.peers[wire.ID{GID: from.GID, QPN: from.QPN}]
 	}
-	if t.lastSender = p; p != nil {
+	t.lastSender = p
+	return p
+}
+
+// Identify returns the peer that a datagram without a GRH came from, or zero.
+func (t *Table) Identify(from *verbs.Source) (id wire.ID) {
+	if p := t.sentBy(from); p != nil {
+		id = p.station.ID
+	}
+	return id
+}
+
+// Received counts a unicast IP packet. For a connection, from names its opener.
+func (t *Table) Received(from *verbs.Source, bytes int, onRC bool, now time.Time) {
+	if p := t.sentBy(from); p != nil {
 		p.lastUse = now
 		p.tally.RxPackets++
 		p.tally.RxBytes += uint64(bytes)
