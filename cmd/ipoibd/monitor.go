@@ -24,20 +24,27 @@ func init() { register(80, monitorCommand) }
 
 func monitorCommand() *cli.Command {
 	return &cli.Command{
-		Name:      "monitor",
-		Usage:     "follow management datagrams and events, or capture them",
-		UsageText: "ipoibd monitor [NAME] [--class CLASS]... [--data] [-w FILE]",
+		Name:  "monitor",
+		Usage: "follow management datagrams and events, or capture them",
+		UsageText: `ipoibd monitor [NAME] [--class CLASS]... [--data] [-w FILE]
+ipoibd monitor --host [--class CLASS]...`,
 		Description: `Prints, decoded, the connection management (cm) and subnet administration (sa)
 datagrams that this daemon sends and receives, and its events. It sees only this
 daemon's datagrams, not the fabric's. -w writes a capture that Wireshark opens
 as InfiniBand or RoCE; the headers below each payload are rebuilt from what the
 daemon knows. A slow reader misses records, and never slows the link.
 
+--host needs root and no daemon. It prints the header of every management
+datagram that this host's kernel sends or receives, for any program. Its classes
+are smp (which is smp-lid and smp-dr), sa, perf, cm, cc and vendor, or numbers.
+
 Example:
   ipoibd monitor --class cm
-  ipoibd monitor ib0 --data -w ib0.pcap`,
+  ipoibd monitor ib0 --data -w ib0.pcap
+  ipoibd monitor --host --class smp --class 0x04`,
 		Flags: []cli.Flag{
-			&cli.StringSliceFlag{Name: "class", Usage: "show only `CLASS`: cm, sa, event or data"},
+			&cli.StringSliceFlag{Name: "class", Usage: "show only `CLASS`: cm, sa, event or data, or one of those of --host"},
+			switchFlag("host", "follow the kernel's management datagrams in place of a daemon's"),
 			switchFlag("data", "include data packets"),
 			&cli.StringFlag{Name: "write", Aliases: []string{"w"}, Usage: "write a capture to `FILE`, or with - to standard output", TakesFile: true},
 			&cli.UintFlag{Name: "count", Aliases: []string{"c"}, Usage: "stop after `N` records", DefaultText: "never"},
@@ -48,7 +55,12 @@ Example:
 	}
 }
 
+const recordTime = "15:04:05.000000"
+
 func monitor(c *cli.Context) error {
+	if c.Bool("host") {
+		return monitorHost(c)
+	}
 	classes, err := monitorClasses(c)
 	if err != nil {
 		return err
@@ -108,7 +120,7 @@ func monitorClasses(c *cli.Context) ([]string, error) {
 		for class := range strings.SplitSeq(strings.ToLower(value), ",") {
 			switch {
 			case !slices.Contains([]string{"cm", "sa", "event", "data"}, class):
-				return nil, misusef("unknown class %q: use cm, sa, event or data", class)
+				return nil, misusef("unknown class %q: use cm, sa, event or data, or see the others with --host", class)
 			case class == "event" && capturing:
 				return nil, misusef("a capture cannot hold events: leave out -w or that class")
 			}
@@ -179,7 +191,7 @@ func printRecord(w io.Writer, r ipoib.Record) error {
 	if r.Missed > 0 {
 		fmt.Fprintf(w, "(%d missed)\n", r.Missed)
 	}
-	fields := []string{r.Time.Local().Format("15:04:05.000000"), r.Class, r.Direction, r.Remote, r.Summary}
+	fields := []string{r.Time.Local().Format(recordTime), r.Class, r.Direction, r.Remote, r.Summary}
 	if r.Summary == "" {
 		fields = append(fields, fmt.Sprintf("frame of %d bytes", len(r.Frame)))
 	}

@@ -69,6 +69,7 @@ func (m Method) Response() Method {
 var methodNames = map[Method]string{
 	Get: "Get", Set: "Set", send: "Send", Delete: "Delete", GetResp: "GetResp", DeleteResp: "DeleteResp",
 	0x06: "Report", 0x86: "ReportResp", 0x12: "GetTable", 0x92: "GetTableResp",
+	0x05: "Trap", 0x07: "TrapRepress", 0x13: "GetTraceTable", 0x14: "GetMulti", 0x94: "GetMultiResp",
 }
 
 func (m Method) String() string {

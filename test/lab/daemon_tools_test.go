@@ -20,6 +20,7 @@ func TestDaemonPair(t *testing.T) {
 	shared := SharedSubnet.Run(t, func(t *testing.T) {
 		a, b := daemonMachine(t, 2, "--device iblab3"), daemonMachine(t, 3, "--device iblab2")
 		t.Run("Monitor", func(t *testing.T) { testMonitor(t, a, b) })
+		t.Run("HostMonitor", testHostMonitor)
 		t.Run("Transports", func(t *testing.T) {
 			captureSubnet(t)
 			for _, mode := range bothModes {
