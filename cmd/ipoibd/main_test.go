@@ -52,8 +52,11 @@ func (d *fakeDaemon) status(context.Context, control.StatusArgs) (control.Status
 	defer d.mu.Unlock()
 	return control.Status{PID: 42, Status: ipoib.Status{
 		Name: d.name, Mode: d.values.Settings.Mode, Waiting: "a cable",
-		Peers: []ipoib.PeerStatus{{Transport: "UD", Addresses: []netip.Addr{netip.MustParseAddr("10.0.0.2")}, Reason: "it said \x1b[2J"}},
-		Drops: map[string]uint64{"too_big": 3, "no_route": 0},
+		Peers: []ipoib.PeerStatus{{
+			Transport: "UD", Addresses: []netip.Addr{netip.MustParseAddr("10.0.0.2")}, Reason: "it said \x1b[2J",
+			RxTransport: "RC", RxBytes: 2500, RxPackets: 2, SuspectSize: true,
+		}},
+		Drops: map[string]uint64{"too_big": 3, "no_route": 0, "stray_mad": 5},
 	}}, nil
 }
 
@@ -133,6 +136,9 @@ func TestMisuse(t *testing.T) {
 		"up ib0 --set mode":                   "KEY=VALUE",
 		"up ib0 --set net.ipoib.ib1.mtu=1500": "is not for ib0",
 		"up ib0 --timeout soon":               "is not a time",
+		"monitor --host --class 0x100":        "a number such as 0x81",
+		"monitor --host -w file":              "only headers",
+		"monitor --host ib0":                  "every port",
 		"mode conected":                       "did you mean connected?",
 		"mode ib0 rc":                         "use datagram, connected or auto",
 		"mode connected ib0":                  "the name comes before the mode",
@@ -191,7 +197,8 @@ func TestStatus(t *testing.T) {
 	nstest.Enter(t)
 	serveFake(t, "ib0")
 	_, text, _ := ipoibd(t, "status")
-	for _, want := range []string{"^ib0: not up", "Waiting for: +a cable", "UD .* 10.0.0.2", `not on RC: it said \\x1b\[2J`, "too_big +3 "} {
+	for _, want := range []string{"^ib0: not up", "Waiting for: +a cable", "UD .* 10.0.0.2", `not on RC: it said \\x1b\[2J`, "too_big +3 ",
+		"received 2.50 kB in 2 packets, the last over RC", "ipoibd probe ib0 10.0.0.2", "Discarded with no loss:\n +stray_mad +5 "} {
 		if !regexp.MustCompile(want).MatchString(text) {
 			t.Errorf("no %s in\n%s", want, text)
 		}
@@ -199,6 +206,12 @@ func TestStatus(t *testing.T) {
 	if strings.Contains(text, "no_route") {
 		t.Errorf("a zero is shown in\n%s", text)
 	}
+
+	if _, text, _ = ipoibd(t, "status --peer 10.0.0.2"); !strings.Contains(text, "not on RC") || strings.Contains(text, "too_big") {
+		t.Errorf("want one peer and no counters, got\n%s", text)
+	}
+	expectError(t, "status --peer 10.0.0.3", exitFailed, "no peer has the address")
+	expectError(t, "status 10.0.0.2", exitFailed, "--peer 10.0.0.2")
 
 	serveFake(t, "ib1")
 	expectError(t, "status --json", exitFailed, "name one of ib0, ib1")

@@ -64,6 +64,21 @@ func (t table) field(label, value string) {
 	}
 }
 
+// scaled prints a number in three digits, and then the separator and an SI prefix.
+func scaled(value float64, separator string) string {
+	prefixes := []string{"", "k", "M", "G", "T", "P", "E"}
+	for ; value >= 999.5; value /= 1000 {
+		prefixes = prefixes[1:]
+	}
+	decimals := 0
+	if prefixes[0] != "" && value < 9.995 {
+		decimals = 2
+	} else if prefixes[0] != "" && value < 99.95 {
+		decimals = 1
+	}
+	return fmt.Sprintf("%.*f%s%s", decimals, value, separator, prefixes[0])
+}
+
 // joined prints items with commas between them.
 func joined[T any](items []T) string {
 	texts := make([]string, len(items))

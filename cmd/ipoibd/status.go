@@ -22,16 +22,21 @@ func statusCommand() *cli.Command {
 	return &cli.Command{
 		Name:      "status",
 		Usage:     "show the link, its peers and its counters",
-		UsageText: "ipoibd status [NAME]",
+		UsageText: "ipoibd status [NAME] [--peer ADDR]",
 		Description: `Says whether the link works and, if not, what it waits for. Shows the port, the
-link address, both MTUs, the groups, each peer with its transport, and the
-counters that are not zero. With no NAME it shows every interface. --json prints
-one object, with every counter, so it needs NAME where there are several.
+link address, both MTUs, the groups, each peer with its figures and the transport
+in each direction, and the counters that are not zero. With no NAME it shows
+every interface. --json prints one object, with every counter, so it needs NAME
+where there are several.
 
 Example:
   ipoibd status
+  ipoibd status --peer 10.0.0.2
   ipoibd status ib0 --json | jq .drops`,
-		Flags:  []cli.Flag{jsonFlag(), netnsFlag()},
+		Flags: []cli.Flag{
+			&cli.StringFlag{Name: "peer", Usage: "show only the peer with the IP address, link address or stand-in MAC `ADDR`"},
+			jsonFlag(), netnsFlag(),
+		},
 		Action: status,
 	}
 }
@@ -41,27 +46,42 @@ func status(c *cli.Context) error {
 	if err != nil {
 		return err
 	}
-	for i, client := range clients {
+	shown := 0
+	for _, client := range clients {
 		s, err := client.Status(c.Context)
 		if err != nil {
 			return err
 		}
+		if c.IsSet("peer") {
+			if keepPeer(&s, c.String("peer")); len(s.Peers) == 0 {
+				continue
+			}
+		}
 		if c.Bool("json") {
 			return printJSON(c, s)
 		}
-		if i > 0 {
+		if shown++; shown > 1 {
 			say(c, "")
 		}
-		if err := printStatus(c.App.Writer, &s); err != nil {
+		if err := printStatus(c.App.Writer, &s, c.IsSet("peer")); err != nil {
 			return err
 		}
+	}
+	if shown == 0 {
+		return fmt.Errorf("no peer has the address %q: a host is one once traffic has passed, or after `ipoibd resolve`", c.String("peer"))
 	}
 	return nil
 }
 
 func statusSubjects(c *cli.Context) ([]*control.Client, error) {
+	if c.IsSet("peer") && c.String("peer") == "" {
+		return nil, errEmpty("peer")
+	}
 	if c.NArg() > 0 || c.Bool("json") {
 		client, err := findDaemon(c)
+		if ip, notIP := netip.ParseAddr(c.Args().Get(max(c.NArg()-1, 0))); err != nil && notIP == nil {
+			err = fmt.Errorf("%w; for one peer, write --peer %v", err, ip)
+		}
 		return []*control.Client{client}, err
 	}
 	clients, err := control.List(c.String("netns"))
@@ -72,14 +92,24 @@ func statusSubjects(c *cli.Context) ([]*control.Client, error) {
 	return nil, err
 }
 
-func printStatus(w io.Writer, s *control.Status) error {
-	t := newTable(w)
+func headline(s *control.Status) string {
 	if s.Up {
-		t.row(fmt.Sprintf("%s: up, %s mode", s.Name, s.Mode))
-	} else {
-		t.row(fmt.Sprintf("%s: not up, %s mode", s.Name, s.Mode))
+		return fmt.Sprintf("%s: up, %s mode", s.Name, s.Mode)
 	}
+	return fmt.Sprintf("%s: not up, %s mode", s.Name, s.Mode)
+}
+
+func printStatus(w io.Writer, s *control.Status, onlyPeers bool) error {
+	t := newTable(w)
+	t.row(headline(s))
 	t.field("Waiting for", s.Waiting)
+	if onlyPeers {
+		printPeers(t, s)
+		return t.Flush()
+	}
+	for _, warning := range s.Warnings {
+		t.field("Warning", warning)
+	}
 	t.field("MTU", fmt.Sprintf("%d (datagram MTU %d, mode's limit %d)", s.MTU, s.DatagramMTU, s.MaxMTU))
 	for _, a := range s.Addresses {
 		if a.DuplicateOf != "" {
@@ -89,6 +119,7 @@ func printStatus(w io.Writer, s *control.Status) error {
 		}
 	}
 	t.field("Link address", s.LinkAddress)
+	t.field("MAC", s.MAC)
 	t.field("Queue pair", fmt.Sprintf("0x%06x, P_Key 0x%04x", s.QPN, s.PKey))
 	t.field("Port", describePort(s.Port))
 	t.field("Port GID", s.Port.GID)
@@ -104,7 +135,7 @@ func printStatus(w io.Writer, s *control.Status) error {
 	}
 	t.field("Needs restart", joined(s.NeedsRestart))
 
-	printPeers(t, s.Peers)
+	printPeers(t, s)
 	printGroups(t, s.Groups)
 	printCounters(t, s)
 	return t.Flush()
@@ -131,29 +162,6 @@ func describeAccepts(from string) string {
 		return "accepted from ipoibd peers only"
 	}
 	return "none accepted"
-}
-
-func printPeers(t table, peers []ipoib.PeerStatus) {
-	t.row()
-	if len(peers) == 0 {
-		t.row("Peers: none")
-		return
-	}
-	t.row("Peers:")
-	for _, p := range peers {
-		remarks := []string{cmp.Or(joined(p.Addresses), "no address")}
-		if p.QueuedBytes > 0 {
-			remarks = append(remarks, fmt.Sprintf("%d bytes queued", p.QueuedBytes))
-		}
-		if p.Ipoibd {
-			remarks = append(remarks, "runs ipoibd")
-		}
-		t.row("  "+p.Transport, fmt.Sprintf("MTU %d", p.MTU), strings.Join(remarks, "; "))
-		t.row("", "", p.LinkAddress)
-		if p.Reason != "" {
-			t.row("", "", "not on RC: "+p.Reason)
-		}
-	}
 }
 
 func printGroups(t table, groups []ipoib.GroupStatus) {
@@ -192,5 +200,9 @@ func printCounters(t table, s *control.Status) {
 		}
 	}
 	section("Counters", s.Counters, nil)
-	section("Drops", s.Drops, stats.DropLabels[:])
+	losses, harmless := stats.SplitDrops(s.Drops)
+	section("Drops", losses, stats.DropLabels[:])
+	if stats.Sum(harmless) > 0 {
+		section("Discarded with no loss", harmless, stats.DropLabels[:])
+	}
 }

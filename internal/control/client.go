@@ -7,8 +7,8 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"syscall"
 	"strings"
+	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"

@@ -95,6 +95,10 @@ func Metrics() []Metric {
 		gauge("ipoibd_config_last_reload_successful", "0 while the tunable file, as last saved, is refused.",
 			func(s *reading) int { return oneIf(s.ConfigError == "") }),
 		{
+			Name: "ipoibd_lost_packets_total", Meaning: "Packets discarded, less repeats and those that RC sends again. Alert on this one.", IsCounter: true,
+			samples: func(s *reading, emit sampleFunc) { emit(float64(stats.Lost(s.Drops))) },
+		},
+		{
 			Name: "ipoibd_dropped_packets_total", Meaning: "Packets discarded, by reason.", Labels: []string{"reason"}, IsCounter: true,
 			samples: func(s *reading, emit sampleFunc) {
 				for _, reason := range stats.DropLabels {

@@ -98,7 +98,7 @@ var DropLabels = [numDrops]Label{
 	DropUnknownType:   {"unknown_type", "The packet's EtherType is not one that this link carries."},
 	DropReassembly:    {"reassembly_failed", "A fragmented packet did not arrive whole, and the host got none of it."},
 	DropBadMAD:        {"bad_mad", "A management datagram was not well formed."},
-	DropStrayMAD:      {"stray_mad", "A management datagram matched no request or connection, or came from the wrong port."},
+	DropStrayMAD:      {"stray_mad", "A management datagram matched no request or connection, as a repeated or late answer does, or came from the wrong port; nothing is lost."},
 	DropHostQueueFull: {"host_queue_full", "A program's own device took packets more slowly than they arrived, and its queue was full."},
 	DropHostRefused:   {"host_refused", "The kernel refused the packet, as it does while the interface is down."},
 }
