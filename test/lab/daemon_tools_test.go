@@ -20,6 +20,7 @@ func TestDaemonPair(t *testing.T) {
 	shared := SharedSubnet.Run(t, func(t *testing.T) {
 		a, b := daemonMachine(t, 2, "--device iblab3"), daemonMachine(t, 3, "--device iblab2")
 		t.Run("Monitor", func(t *testing.T) { testMonitor(t, a, b) })
+		t.Run("Speed", func(t *testing.T) { testSpeedShown(t, a, "iblab3") })
 		t.Run("HostMonitor", testHostMonitor)
 		t.Run("Transports", func(t *testing.T) {
 			captureSubnet(t)
@@ -38,6 +39,13 @@ func TestDaemonPair(t *testing.T) {
 	})
 	checkTransports(t, shared)
 	checkMonitorFile(t, shared)
+}
+
+func testSpeedShown(t *testing.T, m *machine, adapter string) {
+	gbps, _, _ := strings.Cut(Shell(t, "cat /sys/class/infiniband/%s/ports/1/rate", adapter), " ")
+	if got := Shell(t, "ip netns exec %s cat /sys/class/net/%s/speed", m.netns, m.link); got != gbps+"000" {
+		t.Errorf("the port has %s Gb/s, and the interface shows %s Mb/s", gbps, got)
+	}
 }
 
 func testSwitches(t *testing.T, a, b *machine) {

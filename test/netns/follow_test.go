@@ -153,3 +153,12 @@ func TestConfiguredAddressesComeBack(t *testing.T) {
 		}
 	}
 }
+
+func TestTheInterfaceShowsThePortsSpeed(t *testing.T) {
+	t.Parallel()
+	a, _ := twoHosts(t, jumbo)
+	a.up()
+	for _, device := range []string{"eth0", "ib0"} {
+		a.mentions(a.run("ethtool", device), "Speed: 10000Mb/s")
+	}
+}

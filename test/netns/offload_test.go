@@ -15,7 +15,9 @@ import (
 func (h *host) awaitMore(name string, more uint64) {
 	h.t.Helper()
 	want := h.counter(name) + more
-	eventually(h.t, func() error { return expect(h.counter(name) >= want, "%s has not counted %d more %s", h.name, more, name) })
+	eventually(h.t, func() error {
+		return expect(h.counter(name) >= want, "%s has not counted %d more %s", h.name, more, name)
+	})
 }
 
 // The topology is twoHosts.

@@ -146,7 +146,7 @@ func (p *Port) refresh() (changed bool, err error) {
 func (p *Port) describe(state underlay.State) verbs.PortInfo {
 	info := verbs.PortInfo{
 		Device: state.Name, Number: 1, Embedded: true, LinkLayer: verbs.Ethernet,
-		State: verbs.PortDown, Phys: verbs.PhysDisabled, MTU: roce.MaxMTU,
+		State: verbs.PortDown, Phys: verbs.PhysDisabled, MTU: roce.MaxMTU, RateMbps: state.RateMbps,
 		NodeGUID: guid(state.Addr), PortGUID: guid(state.Addr), GID: state.Addr.As16(),
 	}
 	for info.MTU > roce.MinMTU && info.MTU+headerRoom > state.MTU {
@@ -159,7 +159,8 @@ func (p *Port) describe(state underlay.State) verbs.PortInfo {
 	}
 	// A caller of Info may have seen a transient state that the loop missed. It
 	// needs an event too, so every reading is compared with the one before.
-	p.changed = p.changed || info.Phys != p.last.Phys || info.MTU != p.last.MTU || info.Device != p.last.Device || info.GID != p.last.GID
+	p.changed = p.changed || info.Phys != p.last.Phys || info.MTU != p.last.MTU || info.Device != p.last.Device ||
+		info.GID != p.last.GID || info.RateMbps != p.last.RateMbps
 	p.last = info
 	return info
 }

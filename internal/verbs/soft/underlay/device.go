@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"github.com/safchain/ethtool"
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 )
@@ -15,6 +16,7 @@ import (
 // once it is found, so any goroutine may read its state.
 type device struct {
 	netlink *netlink.Handle
+	ethtool *ethtool.Ethtool
 	index   int
 	name    string
 	byName  bool // any of its addresses will do

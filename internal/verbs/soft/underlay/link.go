@@ -87,12 +87,13 @@ type Flow struct {
 
 // State holds the facts of a link that can change.
 type State struct {
-	Addr    netip.Addr
-	Name    string
-	Enabled bool // the interface has not been set down
-	Usable  bool // it also has a carrier and holds the address
-	MTU     int
-	Subnets []netip.Prefix
+	Addr     netip.Addr
+	Name     string
+	Enabled  bool // the interface has not been set down
+	Usable   bool // it also has a carrier and holds the address
+	MTU      int
+	RateMbps int // 0 if unknown
+	Subnets  []netip.Prefix
 }
 
 // Train is a UDP GSO or GRO buffer: packets of one flow, laid end to end. All but

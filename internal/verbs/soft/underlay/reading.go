@@ -3,9 +3,11 @@ package underlay
 import (
 	"errors"
 	"fmt"
+	"math"
 	"net/netip"
 	"slices"
 
+	"github.com/safchain/ethtool"
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 )
@@ -42,6 +44,9 @@ func (d *device) read(addr netip.Addr) *reading {
 	}
 	attrs := link.Attrs()
 	r.Name, r.Enabled, r.MTU = attrs.Name, attrs.RawFlags&unix.IFF_UP != 0, attrs.MTU
+	if speed, err := d.ethtool.CmdGet(new(ethtool.EthtoolCmd), attrs.Name); err == nil && speed != math.MaxUint32 {
+		r.RateMbps = int(speed)
+	}
 	r.pinnable = attrs.RawFlags&unix.IFF_LOOPBACK == 0 && link.Type() != "dummy"
 
 	var own []netlink.Addr

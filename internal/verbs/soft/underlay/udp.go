@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"time"
 
+	"github.com/safchain/ethtool"
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
@@ -102,6 +103,9 @@ func (u *udp) open(findSocket func() error) (Link, error) {
 
 func (u *udp) openNetlink() (err error) {
 	if u.netlink, err = netlink.NewHandle(unix.NETLINK_ROUTE); err == nil {
+		u.ethtool, err = ethtool.NewEthtool()
+	}
+	if err == nil {
 		u.epoll.fd, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC)
 	}
 	if err == nil {
@@ -276,6 +280,10 @@ func (u *udp) Close() error {
 	u.watcher.close()
 	if u.netlink != nil {
 		u.netlink.Close()
+	}
+	if u.ethtool != nil {
+		u.ethtool.Close()
+		u.ethtool = nil
 	}
 	u.sockets.home.Close()
 	return u.receiver.close()
