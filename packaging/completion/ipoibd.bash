@@ -11,17 +11,21 @@ _ipoibd() {
 	COMPREPLY=()
 
 	if ((COMP_CWORD == 1)); then
-		candidates=(up down mode status sysctl ports resolve monitor flush --help --version)
+		candidates=(up down restart mode status top sysctl ports selftest resolve probe monitor flush --help --version)
 	elif [[ $word == -* ]]; then
 		case $command in
 		up) candidates=(--device --underlay --peer --address --mode --mtu --pkey --netns --ethernet --take-over --config --set --timeout --foreground --help) ;;
 		down) candidates=(--netns --help) ;;
+		restart) candidates=(--netns --json --help) ;;
 		mode) candidates=(--json --netns --help) ;;
-		status) candidates=(--json --netns --help) ;;
+		status) candidates=(--peer --json --netns --help) ;;
+		top) candidates=(--interval --count --json --netns --help) ;;
 		sysctl) candidates=(--all --values --names --describe --write --quiet --ignore --load --check --json --netns --help) ;;
 		ports) candidates=(--json --help) ;;
+		selftest) candidates=(--device --underlay --pkey --json --help) ;;
 		resolve) candidates=(--sa --json --netns --help) ;;
-		monitor) candidates=(--class --data --write --count --json --netns --help) ;;
+		probe) candidates=(--rdma --json --netns --help) ;;
+		monitor) candidates=(--class --host --data --write --count --json --netns --help) ;;
 		flush) candidates=(--netns --help) ;;
 		esac
 	else
@@ -32,7 +36,7 @@ _ipoibd() {
 		*" --netns") mapfile -t candidates < <(ls /var/run/netns 2>/dev/null) ;;
 		*" --underlay") mapfile -t candidates < <(ls /sys/class/net) ;;
 		*" --device" | "ports "*) mapfile -t candidates < <(ls /sys/class/infiniband 2>/dev/null) ;;
-		*" --mode") candidates=(datagram connected) ;;
+		*" --mode") candidates=(datagram connected auto) ;;
 		*" --class") candidates=(cm sa event data) ;;
 		*" --set")
 			candidates=('mode=' 'mtu=' 'device=' 'underlay=' 'address=' 'pkey=' 'netns=' 'ethernet=' 'take_over=' 'persist=' 'send_queue_size=' 'recv_queue_size=' 'peer_queue_bytes=' 'busy_poll=' 'adaptive_poll=' 'cm.accept=' 'cm.offload=' 'cm.qp1=' 'cm.max_connections=' 'cm.idle_timeout=' 'neigh.max_entries=' 'neigh.reachable_time=' 'neigh.retrans_time=' 'neigh.stale_time=' 'mcast.max_groups=' 'roce.traffic_class=' 'roce.sl=' 'soft.peers=' 'soft.allow=' 'ats.publish=' 'probe.rdma=' 'log.level=' 'metrics.listen=')
@@ -40,7 +44,7 @@ _ipoibd() {
 			;;
 		"up "*) ;;
 		"sysctl "*) mapfile -t candidates < <(ipoibd sysctl -aN 2>/dev/null) ;;
-		"mode "*) mapfile -t candidates < <(_ipoibd_interfaces; echo datagram; echo connected) ;;
+		"mode "*) mapfile -t candidates < <(_ipoibd_interfaces; echo datagram; echo connected; echo auto) ;;
 		*) mapfile -t candidates < <(_ipoibd_interfaces) ;;
 		esac
 	fi

@@ -13,7 +13,7 @@ function __ipoibd_values
         case device
             command ls /sys/class/infiniband 2>/dev/null
         case mode
-            printf '%s\n' datagram connected
+            printf '%s\n' datagram connected auto
         case class
             printf '%s\n' cm sa event data
         case set
@@ -47,13 +47,24 @@ complete -c ipoibd -n '__fish_seen_subcommand_from up' -l foreground -d 'stay at
 complete -c ipoibd -n __fish_use_subcommand -a down -d 'remove an interface and stop its daemon'
 complete -c ipoibd -n '__fish_seen_subcommand_from down' -l netns -x -a '(__ipoibd_values netns)' -d 'look for the interface in the network namespace NS'
 
+complete -c ipoibd -n __fish_use_subcommand -a restart -d 'move a running daemon onto the installed binary'
+complete -c ipoibd -n '__fish_seen_subcommand_from restart' -l netns -x -a '(__ipoibd_values netns)' -d 'look for the interface in the network namespace NS'
+complete -c ipoibd -n '__fish_seen_subcommand_from restart' -l json -d 'print JSON'
+
 complete -c ipoibd -n __fish_use_subcommand -a mode -d 'show or switch the mode'
 complete -c ipoibd -n '__fish_seen_subcommand_from mode' -l json -d 'print JSON'
 complete -c ipoibd -n '__fish_seen_subcommand_from mode' -l netns -x -a '(__ipoibd_values netns)' -d 'look for the interface in the network namespace NS'
 
 complete -c ipoibd -n __fish_use_subcommand -a status -d 'show the link, its peers and its counters'
+complete -c ipoibd -n '__fish_seen_subcommand_from status' -l peer -x -a '(__ipoibd_values peer)' -d 'show only the peer with the IP address, link address or stand-in MAC ADDR'
 complete -c ipoibd -n '__fish_seen_subcommand_from status' -l json -d 'print JSON'
 complete -c ipoibd -n '__fish_seen_subcommand_from status' -l netns -x -a '(__ipoibd_values netns)' -d 'look for the interface in the network namespace NS'
+
+complete -c ipoibd -n __fish_use_subcommand -a top -d 'show each peer'\''s traffic live, the busiest first'
+complete -c ipoibd -n '__fish_seen_subcommand_from top' -l interval -s d -x -a '(__ipoibd_values interval)' -d 'measure each rate over TIME, such as 500ms'
+complete -c ipoibd -n '__fish_seen_subcommand_from top' -l count -s c -x -a '(__ipoibd_values count)' -d 'stop after N tables'
+complete -c ipoibd -n '__fish_seen_subcommand_from top' -l json -d 'print each table as a line of JSON'
+complete -c ipoibd -n '__fish_seen_subcommand_from top' -l netns -x -a '(__ipoibd_values netns)' -d 'look for the interface in the network namespace NS'
 
 complete -c ipoibd -n __fish_use_subcommand -a sysctl -d 'show, set, load or check tunables'
 complete -c ipoibd -n '__fish_seen_subcommand_from sysctl' -l all -s a -d 'show every tunable of every interface'
@@ -71,13 +82,25 @@ complete -c ipoibd -n '__fish_seen_subcommand_from sysctl' -l netns -x -a '(__ip
 complete -c ipoibd -n __fish_use_subcommand -a ports -d 'list adapters and their ports'
 complete -c ipoibd -n '__fish_seen_subcommand_from ports' -l json -d 'print JSON'
 
+complete -c ipoibd -n __fish_use_subcommand -a selftest -d 'try a port, with no peer and no daemon'
+complete -c ipoibd -n '__fish_seen_subcommand_from selftest' -l device -x -a '(__ipoibd_values device)' -d 'try the RDMA port DEV[:PORT], or the one with this GUID'
+complete -c ipoibd -n '__fish_seen_subcommand_from selftest' -l underlay -x -a '(__ipoibd_values underlay)' -d 'try the embedded adapter, on the network of IFACE|ADDR'
+complete -c ipoibd -n '__fish_seen_subcommand_from selftest' -l pkey -x -a '(__ipoibd_values pkey)' -d 'try the partition HEX'
+complete -c ipoibd -n '__fish_seen_subcommand_from selftest' -l json -d 'print JSON'
+
 complete -c ipoibd -n __fish_use_subcommand -a resolve -d 'show an IP address'\''s GID, queue pair and path'
 complete -c ipoibd -n '__fish_seen_subcommand_from resolve' -l sa -d 'ask the subnet administrator (InfiniBand)'
 complete -c ipoibd -n '__fish_seen_subcommand_from resolve' -l json -d 'print JSON'
 complete -c ipoibd -n '__fish_seen_subcommand_from resolve' -l netns -x -a '(__ipoibd_values netns)' -d 'look for the interface in the network namespace NS'
 
+complete -c ipoibd -n __fish_use_subcommand -a probe -d 'measure the path to a peer, and find the size at which it fails'
+complete -c ipoibd -n '__fish_seen_subcommand_from probe' -l rdma -d 'also try RDMA WRITE and READ, and check the data'
+complete -c ipoibd -n '__fish_seen_subcommand_from probe' -l json -d 'print JSON'
+complete -c ipoibd -n '__fish_seen_subcommand_from probe' -l netns -x -a '(__ipoibd_values netns)' -d 'look for the interface in the network namespace NS'
+
 complete -c ipoibd -n __fish_use_subcommand -a monitor -d 'follow management datagrams and events, or capture them'
-complete -c ipoibd -n '__fish_seen_subcommand_from monitor' -l class -x -a '(__ipoibd_values class)' -d 'show only CLASS: cm, sa, event or data; may be repeated'
+complete -c ipoibd -n '__fish_seen_subcommand_from monitor' -l class -x -a '(__ipoibd_values class)' -d 'show only CLASS: cm, sa, event or data, or one of those of --host; may be repeated'
+complete -c ipoibd -n '__fish_seen_subcommand_from monitor' -l host -d 'follow the kernel'\''s management datagrams in place of a daemon'\''s'
 complete -c ipoibd -n '__fish_seen_subcommand_from monitor' -l data -d 'include data packets'
 complete -c ipoibd -n '__fish_seen_subcommand_from monitor' -l write -s w -r -F -d 'write a capture to FILE, or with - to standard output'
 complete -c ipoibd -n '__fish_seen_subcommand_from monitor' -l count -s c -x -a '(__ipoibd_values count)' -d 'stop after N records'

@@ -8,7 +8,7 @@ _ipoibd_operand() {
 	case $words[1] in
 	up) _message 'interface name' ;;
 	ports) compadd -- /sys/class/infiniband/*(N:t) ;;
-	mode) _ipoibd_interfaces; compadd datagram connected ;;
+	mode) _ipoibd_interfaces; compadd datagram connected auto ;;
 	sysctl)
 		if (( ${words[(I)(-p|--load|--check)]} )); then
 			_files
@@ -26,7 +26,7 @@ _ipoibd_value() {
 	--netns) compadd -- /var/run/netns/*(N:t) ;;
 	--underlay) compadd -- /sys/class/net/*(N:t) ;;
 	--device) compadd -- /sys/class/infiniband/*(N:t) ;;
-	--mode) compadd datagram connected ;;
+	--mode) compadd datagram connected auto ;;
 	--class) compadd cm sa event data ;;
 	--set) compadd -S = -- mode mtu device underlay address pkey netns ethernet take_over persist send_queue_size recv_queue_size peer_queue_bytes busy_poll adaptive_poll cm.accept cm.offload cm.qp1 cm.max_connections cm.idle_timeout neigh.max_entries neigh.reachable_time neigh.retrans_time neigh.stale_time mcast.max_groups roce.traffic_class roce.sl soft.peers soft.allow ats.publish probe.rdma log.level metrics.listen ;;
 	esac
@@ -36,11 +36,15 @@ if (( CURRENT == 2 )); then
 	local -a subcommands=(
 		'up:create an interface and start its daemon'
 		'down:remove an interface and stop its daemon'
+		'restart:move a running daemon onto the installed binary'
 		'mode:show or switch the mode'
 		'status:show the link, its peers and its counters'
+		'top:show each peer'\''s traffic live, the busiest first'
 		'sysctl:show, set, load or check tunables'
 		'ports:list adapters and their ports'
+		'selftest:try a port, with no peer and no daemon'
 		'resolve:show an IP address'\''s GID, queue pair and path'
+		'probe:measure the path to a peer, and find the size at which it fails'
 		'monitor:follow management datagrams and events, or capture them'
 		'flush:forget an interface'\''s neighbours'
 	)
@@ -75,6 +79,12 @@ down)
 		'--netns[look for the interface in the network namespace NS]: :_ipoibd_value'
 	)
 	;;
+restart)
+	specs=(
+		'--netns[look for the interface in the network namespace NS]: :_ipoibd_value'
+		'--json[print JSON]'
+	)
+	;;
 mode)
 	specs=(
 		'--json[print JSON]'
@@ -83,7 +93,18 @@ mode)
 	;;
 status)
 	specs=(
+		'--peer[show only the peer with the IP address, link address or stand-in MAC ADDR]: :_ipoibd_value'
 		'--json[print JSON]'
+		'--netns[look for the interface in the network namespace NS]: :_ipoibd_value'
+	)
+	;;
+top)
+	specs=(
+		'-d[measure each rate over TIME, such as 500ms]: :_ipoibd_value'
+		'--interval[measure each rate over TIME, such as 500ms]: :_ipoibd_value'
+		'-c[stop after N tables]: :_ipoibd_value'
+		'--count[stop after N tables]: :_ipoibd_value'
+		'--json[print each table as a line of JSON]'
 		'--netns[look for the interface in the network namespace NS]: :_ipoibd_value'
 	)
 	;;
@@ -115,6 +136,14 @@ ports)
 		'--json[print JSON]'
 	)
 	;;
+selftest)
+	specs=(
+		'--device[try the RDMA port DEV\[\:PORT\], or the one with this GUID]: :_ipoibd_value'
+		'--underlay[try the embedded adapter, on the network of IFACE|ADDR]: :_ipoibd_value'
+		'--pkey[try the partition HEX]: :_ipoibd_value'
+		'--json[print JSON]'
+	)
+	;;
 resolve)
 	specs=(
 		'--sa[ask the subnet administrator (InfiniBand)]'
@@ -122,9 +151,17 @@ resolve)
 		'--netns[look for the interface in the network namespace NS]: :_ipoibd_value'
 	)
 	;;
+probe)
+	specs=(
+		'--rdma[also try RDMA WRITE and READ, and check the data]'
+		'--json[print JSON]'
+		'--netns[look for the interface in the network namespace NS]: :_ipoibd_value'
+	)
+	;;
 monitor)
 	specs=(
-		'*--class[show only CLASS\: cm, sa, event or data; may be repeated]: :_ipoibd_value'
+		'*--class[show only CLASS\: cm, sa, event or data, or one of those of --host; may be repeated]: :_ipoibd_value'
+		'--host[follow the kernel'\''s management datagrams in place of a daemon'\''s]'
 		'--data[include data packets]'
 		'-w[write a capture to FILE, or with - to standard output]: :_ipoibd_value'
 		'--write[write a capture to FILE, or with - to standard output]: :_ipoibd_value'
