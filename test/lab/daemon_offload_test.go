@@ -22,8 +22,8 @@ func TestDaemonOffloads(t *testing.T) {
 			after := a.status(t).Counters
 			grown := func(name string) uint64 { return after[name] - before[name] }
 			t.Logf("to %s: %d bytes in %d messages, %d of them copied", to.v4, grown("tx_bytes"), grown("tx_rc_packets"), grown("copied_bytes"))
-			if got := grown("tx_super_packets"); (got > 0) != whole {
-				t.Errorf("%s got %d super-packets", to.v4, got)
+			if got := grown("tx_super_packets"); (got > 0) != whole || whole && grown("copied_bytes") > transferSize {
+				t.Errorf("%s got %d super-packets, or most of them were copied", to.v4, got)
 			}
 			// Linux cannot connect to a daemon that does not own QP1.
 			if p := a.peer(t, to); p.RxTransport != "UD" || p.RxPackets == 0 || p.TxBytes < 2*transferSize {
