@@ -81,7 +81,7 @@ func (e *endpoint) newConn() (*conn, error) {
 		_ = qp.Destroy()
 		return nil, fmt.Errorf("%s cannot make another queue pair: %w", e.port, err)
 	}
-	c := &conn{e: e, number: wire.QPN(qp.Number())}
+	c := &conn{e: e, number: wire.QPN(qp.Number()), share: slab.Share{KeepSmall: true}}
 	c.qp, c.inline, c.conn = qp, inline, c
 	e.conns[uint32(c.number)] = c
 	return c, nil

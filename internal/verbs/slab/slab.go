@@ -54,7 +54,12 @@ func (m *Message) Len() int { return len(m.Head) + len(m.Body) }
 
 // Share is one sender's account. The zero value holds nothing. The pool keeps a
 // pointer to it, so it must not be copied.
-type Share struct{ small, large int }
+type Share struct {
+	// KeepSmall leaves even a packet that fits a small slot in place, while there are
+	// large slots to spare.
+	KeepSmall    bool
+	small, large int
+}
 
 // Messages counts the messages that were put on the share and not released.
 func (s *Share) Messages() int { return s.small }
@@ -236,7 +241,7 @@ func (p *Pool) keepsInPlace(s *Share, body []byte, total int) bool {
 		return false
 	}
 	offset := address(body) - address(p.large.bytes(p.lent))
-	if offset >= LargeLen || total <= SmallLen && int(offset)+len(body) <= SmallLen {
+	if offset >= LargeLen || !s.KeepSmall && total <= SmallLen && int(offset)+len(body) <= SmallLen {
 		return false
 	}
 	if lent := &p.large.slots[p.lent]; lent.refs > 0 {
