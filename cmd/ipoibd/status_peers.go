@@ -50,14 +50,21 @@ func peerDetails(s *control.Status, p *ipoib.PeerStatus) []string {
 		}
 	}
 	add(p.MAC != "", "stand-in MAC %s", p.MAC)
-	add(p.TxPackets > 0, "sent %sB in %d packets, now over %s", scaled(float64(p.TxBytes), " "), p.TxPackets, p.Transport)
-	add(p.RxTransport != "", "received %sB in %d packets, the last over %s", scaled(float64(p.RxBytes), " "), p.RxPackets, p.RxTransport)
+	add(p.TxPackets > 0, "sent %s, now over %s", volume(p.TxBytes, p.TxPackets), p.Transport)
+	add(p.RxTransport != "", "received %s, the last over %s", volume(p.RxBytes, p.RxPackets), p.RxTransport)
 	add(p.Drops+p.Retransmits > 0, "%d dropped, %d retransmitted", p.Drops, p.Retransmits)
 	add(p.Reason != "" && p.Transport == "RC", "on RC: %s", p.Reason)
 	add(p.Reason != "" && p.Transport != "RC", "not on RC: %s", p.Reason)
 	add(p.LastFailure != "", "last failure, %s ago: %s", time.Since(p.LastFailureAt).Round(time.Second), p.LastFailure)
 	add(p.SuspectSize, "%s", probeAdvice(s, p))
 	return details
+}
+
+func volume(bytes, packets uint64) string {
+	if packets == 1 {
+		return scaled(float64(bytes), " ") + "B in 1 packet"
+	}
+	return fmt.Sprintf("%sB in %d packets", scaled(float64(bytes), " "), packets)
 }
 
 func probeAdvice(s *control.Status, p *ipoib.PeerStatus) string {

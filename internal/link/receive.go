@@ -75,11 +75,8 @@ func (l *Link) deliverIP(kind wire.EtherType, payload []byte, from *verbs.Packet
 		return l.deliverMessage(kind, payload, from, now)
 	}
 	l.subnet.noteArrival(payload, from, now)
-	if l.holdFragment(kind, payload, from, now) {
-		return true
-	}
 	counts := isUnicastData(payload)
-	if !l.host.Deliver(kind, payload, packet.Offload{}, from, now) {
+	if !l.holdFragment(kind, payload, from, now) && !l.host.Deliver(kind, payload, packet.Offload{}, from, now) {
 		return false
 	}
 	if counts {
@@ -92,10 +89,7 @@ func (l *Link) deliverIP(kind wire.EtherType, payload []byte, from *verbs.Packet
 func (l *Link) deliverMessage(kind wire.EtherType, payload []byte, from *verbs.Packet, now time.Time) bool {
 	source, trailers := l.connections.Opener(from.Conn)
 	p, ok := trailers.Cut(payload)
-	if ok && l.holdFragment(kind, p.Data, from, now) {
-		return true
-	}
-	if !ok || !l.host.Deliver(kind, p.Data, p.Offload, from, now) {
+	if !ok || !l.holdFragment(kind, p.Data, from, now) && !l.host.Deliver(kind, p.Data, p.Offload, from, now) {
 		return false
 	}
 	if p.SegmentSize > 0 {

@@ -75,3 +75,15 @@ func TestPeersBesideMulticastRepeatNothing(t *testing.T) {
 		a.startGroupFlow(few(8000), family, b).arrivesPerfectly()
 	}
 }
+
+func TestAPeersFragmentsCountAsReceived(t *testing.T) {
+	t.Parallel()
+	a, b := twoHosts(t, jumbo)
+	upAll([]*host{a, b})
+	a.ping(b.ip4)
+	const size = 20000
+	a.run("ping -c 1 -w 20 -s", size, b.ip4)
+	if p := a.peer(b.ip4); p.RxBytes < size || p.RxTransport != "UD" {
+		t.Errorf("after an echo of %d bytes: %+v", size, p)
+	}
+}
