@@ -84,6 +84,7 @@ func newEndpoint(p *Port, config verbs.Config) (*endpoint, error) {
 		groups: map[netip.Addr]int{}, agents: map[uint8]*agent{}, conns: map[wire.QPN]*conn{},
 	}
 	e.link.SetCounters(e.counters)
+	e.link.SetTrafficClass(config.TrafficClass)
 	e.qpn, e.psn, e.groupPSN = cmp.Or(p.qpn, e.freeQPN()), e.random.Uint32(), e.random.Uint32()
 
 	sendQueue := queueLen(config.SendQueue, api.DefaultSendQueue)

@@ -1,12 +1,17 @@
 package soft_test
 
 import (
+	"net"
 	"net/netip"
+	"slices"
 	"testing"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"ipoibd/internal/nstest"
 	"ipoibd/internal/verbs"
+	"ipoibd/internal/verbs/soft/roce"
 	"ipoibd/internal/verbs/soft/underlay"
 	"ipoibd/internal/verbs/verbstest"
 )
@@ -77,5 +82,38 @@ func TestANamedUnderlayIsFollowedToANewAddress(t *testing.T) {
 	d.Within(50*time.Millisecond, never)
 	if info, err := fixed.port.Info(); err != nil || info.GID.Addr() != fixed.addr || info.State == verbs.PortActive || openFiles(t) > before {
 		t.Errorf("a port on a given address has become %+v (%v), and %d descriptors leaked", info, err, openFiles(t)-before)
+	}
+}
+
+func TestPacketsCarryTheTrafficClass(t *testing.T) {
+	const class = 26<<2 | 2
+	for _, c := range []struct {
+		from, to      string
+		level, option int
+	}{
+		{"127.0.0.1", "127.0.0.2", unix.IPPROTO_IP, unix.IP_RECVTOS},
+		{"::1", "fd00::2", unix.IPPROTO_IPV6, unix.IPV6_RECVTCLASS},
+	} {
+		nstest.Enter(t)
+		ip(t, "address add fd00::2/64 nodad dev lo")
+		to := netip.MustParseAddr(c.to)
+		conn, err := net.ListenUDP("udp", net.UDPAddrFromAddrPort(netip.AddrPortFrom(to, roce.Port)))
+		must(t, err)
+		defer conn.Close()
+		raw, err := conn.SyscallConn()
+		must(t, err)
+		must(t, raw.Control(func(fd uintptr) { must(t, unix.SetsockoptInt(int(fd), c.level, c.option, 1)) }))
+
+		d := verbstest.NewDriver(t, false)
+		a := newHost(t, d, openSocket(t, c.from, underlay.Options{}), verbs.Config{TrafficClass: class})
+		a.address(t, verbs.Path{DGID: to.As16(), MTU: 1024}, 2).Send(nil, []byte("ping"))
+		d.Flush()
+		control := make([]byte, 64)
+		must(t, conn.SetReadDeadline(time.Now().Add(time.Minute)))
+		_, n, _, _, err := conn.ReadMsgUDP(make([]byte, 64), control)
+		must(t, err)
+		if _, value, _, err := unix.ParseOneSocketControlMessage(control[:n]); err != nil || !slices.Contains(value, class) {
+			t.Errorf("the class of a packet to %v is %v (%v), want %d", to, value, err, class)
+		}
 	}
 }
