@@ -80,7 +80,7 @@ func (o *outbox) flowOf(to netip.Addr, h *roce.Header) underlay.Flow {
 // some control messages.
 func (o *outbox) add(to netip.Addr, h *roce.Header, head, body []byte, control bool) bool {
 	flow, size := o.flowOf(to, h), h.Len(len(head)+len(body))
-	if held := o.held.find(flow); held != nil && !(control && held.admitControl()) || o.memory == nil {
+	if held := o.held.find(flow); o.memory == nil || held != nil && (!control || !held.admitControl()) {
 		return false
 	}
 	if !o.extends(flow, size, h.Opcode) {

@@ -25,7 +25,7 @@ func Adopt(underlay string, sockets []*os.File, options Options) (Link, error) {
 	return u.open(func() error { return u.adopt(underlay, sockets) })
 }
 
-func (u *udp) adopt(underlay string, sockets []*os.File) (err error) {
+func (u *udp) adopt(underlay string, sockets []*os.File) error {
 	for _, file := range sockets {
 		s, err := duplicate(file)
 		if err != nil {
@@ -44,13 +44,13 @@ func (u *udp) adopt(underlay string, sockets []*os.File) (err error) {
 	if u.unicast.fd < 0 {
 		return errors.New("the sockets to take over lack the one for unicast")
 	}
-	addr := u.unicast.addr
 	if underlay == "" {
-		err = u.findLoopback()
-	} else if addr, err = u.find(underlay); err == nil && !u.byName && addr != u.unicast.addr {
-		err = fmt.Errorf("the socket to take over is bound to %s, not to the underlay %s", u.unicast.addr, addr)
+		return u.findLoopback()
 	}
-	u.sockets.index = u.index
+	addr, err := u.find(underlay)
+	if err == nil && !u.byName && addr != u.unicast.addr {
+		return fmt.Errorf("the socket to take over is bound to %s, not to the underlay %s", u.unicast.addr, addr)
+	}
 	return err
 }
 

@@ -23,7 +23,7 @@ const (
 type socketMaker struct {
 	Options
 	home         *netns.Handle // most sockets are made later, perhaps on a thread in another namespace
-	index        int           // of the device
+	device       *device
 	trafficClass uint8
 }
 
@@ -41,7 +41,7 @@ func (m *socketMaker) openReceiver(addr netip.Addr, buffer int) (int, error) {
 		if addr.IsMulticast() {
 			// Share the group with other daemons, and receive it on this interface only.
 			try(fd, unix.SOL_SOCKET, unix.SO_REUSEADDR, 1)
-			try(fd, unix.SOL_SOCKET, unix.SO_BINDTOIFINDEX, m.index)
+			try(fd, unix.SOL_SOCKET, unix.SO_BINDTOIFINDEX, m.device.index)
 			try(fd, unix.IPPROTO_IP, unix.IP_MULTICAST_ALL, 0)
 		}
 		return nil
@@ -59,13 +59,13 @@ func (m *socketMaker) openSender(from netip.AddrPort, first, pinned bool) (int, 
 			try(fd, unix.SOL_SOCKET, unix.SO_REUSEADDR, 1)
 		}
 		if pinned {
-			try(fd, unix.SOL_SOCKET, unix.SO_BINDTOIFINDEX, m.index)
+			try(fd, unix.SOL_SOCKET, unix.SO_BINDTOIFINDEX, m.device.index)
 		}
 		if from.Addr().Is6() {
-			try(fd, unix.IPPROTO_IPV6, unix.IPV6_MULTICAST_IF, m.index) // peers can stand in for multicast
+			try(fd, unix.IPPROTO_IPV6, unix.IPV6_MULTICAST_IF, m.device.index) // peers can stand in for multicast
 			return unix.SetsockoptInt(fd, unix.IPPROTO_IPV6, unix.IPV6_MTU_DISCOVER, unix.IPV6_PMTUDISC_DO)
 		}
-		_ = unix.SetsockoptIPMreqn(fd, unix.IPPROTO_IP, unix.IP_MULTICAST_IF, &unix.IPMreqn{Ifindex: int32(m.index)})
+		_ = unix.SetsockoptIPMreqn(fd, unix.IPPROTO_IP, unix.IP_MULTICAST_IF, &unix.IPMreqn{Ifindex: int32(m.device.index)})
 		// On a socket that is not connected, this also makes the identification
 		// predictable, which the ICRC depends on.
 		return unix.SetsockoptInt(fd, unix.IPPROTO_IP, unix.IP_MTU_DISCOVER, unix.IP_PMTUDISC_DO)
@@ -86,7 +86,7 @@ func (m *socketMaker) mark(fd int, from netip.Addr) {
 }
 
 func (m *socketMaker) open(at netip.AddrPort, setUp func(fd int) error) (fd int, err error) {
-	var local unix.Sockaddr = &unix.SockaddrInet6{Addr: at.Addr().As16(), Port: int(at.Port()), ZoneId: uint32(m.index)}
+	var local unix.Sockaddr = &unix.SockaddrInet6{Addr: at.Addr().As16(), Port: int(at.Port()), ZoneId: uint32(m.device.index)}
 	family := unix.AF_INET6
 	if at.Addr().Is4() {
 		family, local = unix.AF_INET, &unix.SockaddrInet4{Addr: at.Addr().As4(), Port: int(at.Port())}

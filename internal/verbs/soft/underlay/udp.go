@@ -82,12 +82,14 @@ func Open(underlay string, options Options) (Link, error) {
 }
 
 func newUDP(options Options) *udp {
-	return &udp{
-		counters: new(stats.Set), sockets: socketMaker{Options: options, home: netns.Current()},
-		unicast: socket{fd: -1}, epoll: epoll{fd: -1}, pins: map[netip.Addr]time.Time{},
+	u := &udp{
+		counters: new(stats.Set),
+		unicast:  socket{fd: -1}, epoll: epoll{fd: -1}, pins: map[netip.Addr]time.Time{},
 		groups: map[netip.Addr]*socket{}, groupsByFd: map[int32]*socket{},
 		inherited: inheritance{sockets: map[netip.Addr]int{}},
 	}
+	u.sockets = socketMaker{Options: options, home: netns.Current(), device: &u.device}
+	return u
 }
 
 // open completes a link. The given step finds its device and its unicast socket.
@@ -131,7 +133,6 @@ func (u *udp) bind(underlay string) (err error) {
 	if err != nil {
 		return err
 	}
-	u.sockets.index = u.index
 	for addr := first; choices > 0; addr, choices = addr.Next(), choices-1 {
 		fd, err := u.sockets.openReceiver(addr, unicastBuffer)
 		if err == nil {
