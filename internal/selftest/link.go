@@ -38,6 +38,9 @@ func (t *test) port(ctx context.Context) (_ Step, err error) {
 		if err != nil {
 			return Step{}, err
 		}
+		if info.State == verbs.PortDown && !info.Embedded {
+			status.Waiting += "; check the cable and the port at its other end, and see `ipoibd ports`"
+		}
 		return Step{}, fmt.Errorf("waiting for %s", status.Waiting)
 	case info.Embedded:
 		// Each interface needs an address of its own, and the underlay has only one.

@@ -23,6 +23,7 @@ const (
 	// packet that is lost is a fault even over UD.
 	windowPackets = 32
 	windowBytes   = 1 << 20
+	leastWindows  = 4
 
 	// shifts is how many different payloads a stream has.
 	shifts = 251
@@ -110,7 +111,8 @@ func (s *stream) await(ctx context.Context, packets uint32) error {
 	return nil
 }
 
-// send sends until beside has returned, and waits for the last packet.
+// send sends some windows of packets, and more until beside has returned. Then it
+// waits for the last.
 func (s *stream) send(ctx context.Context, from *device, beside func() error) error {
 	ended := make(chan error, 1)
 	go func() { ended <- beside() }()
@@ -120,6 +122,9 @@ func (s *stream) send(ctx context.Context, from *device, beside func() error) er
 		if err := s.await(ctx, s.window-1); err != nil {
 			<-ended
 			return err
+		}
+		if s.sent < leastWindows*s.window {
+			continue
 		}
 		select {
 		case err := <-ended:

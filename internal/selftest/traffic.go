@@ -23,23 +23,24 @@ const (
 var allHosts = netip.MustParseAddr("224.0.0.1")
 
 func (t *test) datagrams(ctx context.Context) (Step, error) {
-	return t.steady(ctx, receiverIP.Addr(), "rx_ud_packets")
+	return t.steady(ctx, receiverIP.Addr(), streamTime, "rx_ud_packets")
 }
 
+// multicast sends little, since an Ethernet switch may pass it to every port.
 func (t *test) multicast(ctx context.Context) (Step, error) {
-	return t.steady(ctx, allHosts, "rx_ud_packets")
+	return t.steady(ctx, allHosts, 0, "rx_ud_packets")
 }
 
 func (t *test) connection(ctx context.Context) (Step, error) {
 	if err := t.setMode(ctx, ipoib.Connected, "RC"); err != nil {
 		return Step{}, err
 	}
-	return t.steady(ctx, receiverIP.Addr(), "rx_rc_packets")
+	return t.steady(ctx, receiverIP.Addr(), streamTime, "rx_rc_packets")
 }
 
 // steady sends the largest packets that the mode carries whole, and wants the
 // receiver to have counted them under the name of the transport.
-func (t *test) steady(ctx context.Context, to netip.Addr, counter string) (Step, error) {
+func (t *test) steady(ctx context.Context, to netip.Addr, duration time.Duration, counter string) (Step, error) {
 	status, err := t.sender.Summary()
 	if err != nil {
 		return Step{}, err
@@ -48,7 +49,7 @@ func (t *test) steady(ctx context.Context, to netip.Addr, counter string) (Step,
 	if status.Mode == ipoib.Connected {
 		size = status.MTU
 	}
-	s, err := t.stream(ctx, to, size, func() error { return pause(ctx, streamTime) })
+	s, err := t.stream(ctx, to, size, func() error { return pause(ctx, duration) })
 	if err != nil {
 		return Step{}, err
 	}

@@ -76,7 +76,7 @@ func testSelftestFailures(t *testing.T) {
 	const selftest = " ipoibd selftest --device iblab4"
 	wantSelftest(t, "ulimit -l 8192; setpriv --bounding-set -ipc_lock"+selftest, "memory", "limit is 8192 KiB", "ulimit -l")
 	wantSelftest(t, "labctl sm stop;"+selftest, "join", "subnet manager")
-	wantSelftest(t, "labctl port 4 down;"+selftest, "port", "the cable", "no physical link")
+	wantSelftest(t, "labctl port 4 down;"+selftest, "port", "no physical link", "check the cable")
 	wantSelftest(t, "labctl port 4 up;"+selftest, "port", "a subnet manager", "opensm")
 }
 

@@ -3,6 +3,7 @@ package netns
 import (
 	"fmt"
 	"net/netip"
+	"syscall"
 	"testing"
 
 	"ipoibd/ipoib"
@@ -30,14 +31,14 @@ func (h *host) loseRoCE(far *host, match string) {
 }
 
 func TestProbeLeavesTrafficAndModeAlone(t *testing.T) {
-	inBothModes(t, func(t *testing.T, mode ipoib.Mode) {
+	inEverySetup(t, func(t *testing.T, mode ipoib.Mode) {
 		a, b := twoHosts(t, jumbo)
 		upAll([]*host{a, b}, "--mode", mode)
 		there, back := a.startFlow(steady, b.ip4, b), b.startFlow(steady, a.ip4, a)
 		a.awaitTransport(b.ip4, transportOf(mode))
 		b.awaitTransport(a.ip4, transportOf(mode))
 		// An ipoibd answers by itself.
-		b.firewall("table inet deaf { chain in { type filter hook input priority 0; iifname ib0 meta l4proto { icmp, icmpv6 } drop; }; }")
+		b.firewall("table inet deaf { chain in { type filter hook input priority 0; icmp type echo-request drop; icmpv6 type echo-request drop; }; }")
 		before := a.status()
 
 		for _, ip := range b.ips() {
@@ -68,12 +69,22 @@ func TestProbeFindsWhereAPathDropsPackets(t *testing.T) {
 	b.loseRoCE(a, "meta length > 1500")
 	flow := a.startFlow(steady, b.ip4, b)
 	a.awaitTransport(b.ip4, "RC")
+	b.awaitTransport(a.ip4, "RC")
+	const inUse = 3 // queue pairs: UD, and a connection each way
 
 	found := a.wantProbe(b.ip4, 1, 1444, 1452)
 	a.mentions(fmt.Sprint(found.Faults), "over UD, packets of more than 1444 bytes do not reach 10.0.0.2, though the path promises 4092",
 		"more than 1452 bytes", "promises 65520", "raise its MTU to at least 4176")
 	// The way back is sound.
 	b.wantProbe(a.ip4, 0, jumboUDMTU, connectedMTU)
+
+	// One that is interrupted leaves no connection behind.
+	a.awaitQueuePairs(inUse)
+	interrupted := a.spawn("ipoibd probe", b.ip4)
+	a.awaitQueuePairs(inUse + 1)
+	interrupted.signal(syscall.SIGINT)
+	interrupted.wait()
+	a.awaitQueuePairs(inUse)
 
 	flow.arrivesPerfectly()
 	if peer := a.peer(b.ip4); peer.Transport != "RC" || peer.LastFailure != "" {
