@@ -32,7 +32,7 @@ type TransportProbe struct {
 	MedianMicros float64 `json:"rtt_median_us"`
 	MaxMicros    float64 `json:"rtt_max_us"`
 	// LargestBytes is the largest IP packet that arrives in one message, and
-	// PromisedBytes the largest that the interface would send.
+	// PromisedBytes the largest that the path and the peer say they take.
 	LargestBytes  int `json:"largest_bytes"`
 	PromisedBytes int `json:"promised_bytes"`
 }

@@ -28,7 +28,6 @@ type datagramLine struct {
 	ledger
 	session *session
 	method  string
-	scratch []byte
 }
 
 func (s *session) probeUD() (api.TransportProbe, error) {
@@ -102,7 +101,7 @@ func (l *datagramLine) settle(limit time.Duration) {
 }
 
 func (l *datagramLine) message(number, size int) []byte {
-	s, b := l.session, l.scratch[:0]
+	s, b := l.session, make([]byte, 0, wire.HeaderLen+size)
 	switch l.method {
 	case byEcho:
 		note := wire.Note{Kind: wire.NoteMarker, Sender: s.link.Self(), Body: be.AppendUint64(nil, s.tag+uint64(number))}
@@ -115,8 +114,7 @@ func (l *datagramLine) message(number, size int) []byte {
 		request := wire.ARP{Sender: s.link.Self(), SenderIP: netip.IPv4Unspecified(), TargetIP: s.IP}
 		b = request.Append(wire.AppendHeader(b, wire.TypeARP))
 	}
-	l.scratch = append(b, make([]byte, wire.HeaderLen+size-len(b))...)
-	return l.scratch
+	return append(b, make([]byte, wire.HeaderLen+size-len(b))...)
 }
 
 func etherType(ip netip.Addr) wire.EtherType {

@@ -120,8 +120,7 @@ func (s *stream) send(ctx context.Context, from *device, beside func() error) er
 		from.send(s.packet(s.sent))
 		s.sent++
 		if err := s.await(ctx, s.window-1); err != nil {
-			<-ended
-			return err
+			return errors.Join(err, <-ended)
 		}
 		if s.sent < leastWindows*s.window {
 			continue
