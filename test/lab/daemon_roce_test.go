@@ -42,6 +42,7 @@ func TestDaemonOnRoCE(t *testing.T) {
 				})
 			}
 		}
+		wantPhrases(t, ours.run(t, "ipoibd probe --rdma %s", embedded[ipoib.Datagram].v4), "read back as written")
 		comparePorts(t, "rxe0")
 		t.Run("ChangedGID", func(t *testing.T) { testChangedGID(t, ours, embedded[ipoib.Connected]) })
 		capture.stop()
@@ -58,7 +59,7 @@ func startEmbedded(t *testing.T, cable *machine, machines map[ipoib.Mode]*machin
 		underlay := strings.Replace(m.v4, "10.0.0.", "192.0.2.", 1)
 		cable.ip(t, "address add %s/24 dev tap0", underlay)
 		m.netns = cable.netns + "-" + string(mode)
-		cable.background(t, "%s --foreground --config /dev/null --underlay %s --mode %s", m.prepare(t), underlay, mode)
+		cable.background(t, "%s --foreground --config /dev/null --underlay %s --mode %s --set probe.rdma=1", m.prepare(t), underlay, mode)
 		m.serveEchoes(t)
 	}
 }
