@@ -88,8 +88,8 @@ func (r *rig) send(dst wire.MAC, kind wire.EtherType, payload []byte) {
 	r.Transmit(packet.Packet{Data: payload}, r.now)
 }
 
-func (r *rig) deliver(kind wire.EtherType, payload []byte, toGroup bool) bool {
-	return r.Deliver(kind, payload, packet.Offload{}, &verbs.Packet{ToGroup: toGroup}, r.now)
+func (r *rig) deliver(kind wire.EtherType, payload []byte, toGroup bool) {
+	r.Deliver(kind, payload, packet.Offload{}, &verbs.Packet{ToGroup: toGroup}, r.now)
 }
 
 // answer has a station answer that it has ip, and returns the MAC that the host is given.

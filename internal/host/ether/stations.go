@@ -124,12 +124,12 @@ func (t *stations) evict(s *station) {
 	}
 }
 
-// locate notes that ip is at a station, and reports false if there is no room.
-func (t *stations) locate(ip netip.Addr, s *station, now time.Time) bool {
+// locate notes that ip is at a station, if there is room. No traffic depends on it.
+func (t *stations) locate(ip netip.Addr, s *station, now time.Time) {
 	n := t.byIP[ip]
 	if n == nil {
 		if !t.makeRoom(func() int { return len(t.byIP) }, s, now) {
-			return false
+			return
 		}
 		n = &neighbour{ip: ip}
 		t.byIP[ip] = n
@@ -141,7 +141,6 @@ func (t *stations) locate(ip netip.Addr, s *station, now time.Time) bool {
 		s.neighbours.PushBack(&n.atStation, n)
 	}
 	t.timers.Set(&n.timer, n, now.Add(t.settings.StaleTime))
-	return true
 }
 
 func (n *neighbour) leave() {
