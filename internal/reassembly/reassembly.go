@@ -36,7 +36,6 @@ type Table struct {
 	flows    map[flow]flowCounts // while any of a flow's packets is incomplete
 	byAge    walk.List[*partial]
 	bytes    int
-	newest   *partial // the last to begin, while it is incomplete
 
 	// What Add has lent.
 	finished *partial
@@ -92,7 +91,7 @@ func (t *Table) begin(k key, now time.Time) *partial {
 	counts.incomplete++
 	r := spare.Get().(*partial)
 	*r = partial{key: k, serial: counts.begun, began: now, data: r.data[:0], pieces: r.pieces[:0]}
-	t.flows[k.flow], t.partials[k], t.newest = counts, r, r
+	t.flows[k.flow], t.partials[k] = counts, r
 	t.byAge.PushBack(&r.listed, r)
 	return r
 }
@@ -133,18 +132,15 @@ func (t *Table) remove(r *partial) {
 	} else {
 		t.flows[r.key.flow] = counts
 	}
-	if t.newest == r {
-		t.newest = nil
-	}
 	delete(t.partials, r.key)
 	t.bytes -= r.charged
 	r.listed.Remove()
 }
 
-// BegunSince reports whether the latest packet began after the given time, and is
-// still incomplete.
+// BegunSince reports whether a packet that began after the given time is incomplete.
 func (t *Table) BegunSince(since time.Time) bool {
-	return t.newest != nil && t.newest.began.After(since)
+	newest := t.byAge.Back()
+	return newest != nil && newest.began.After(since)
 }
 
 // Deadline is when the oldest incomplete packet is given up.

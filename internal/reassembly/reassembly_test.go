@@ -130,11 +130,11 @@ func TestRemainsAreBoundedCountedAndForgotten(t *testing.T) {
 			t.Fatalf("%d bytes are held", table.bytes)
 		}
 	}
-	if !table.BegunSince(start.Add(-1)) || table.BegunSince(start) {
-		t.Error("the last packet did not begin when it came")
-	}
 	if got := table.take(cut(ip, 1020, packets+1)...); !same(got, ip) {
 		t.Error("a full table took no new packet")
+	}
+	if !table.BegunSince(start.Add(-1)) || table.BegunSince(start) {
+		t.Error("the last incomplete packet did not begin when it came")
 	}
 	for at := table.Deadline(); !at.IsZero(); at = table.Deadline() {
 		table.Tick(at)
