@@ -120,7 +120,7 @@ func within(limit time.Duration, t task) task {
 func (e *engine) holdsNoPacket(now time.Time) bool {
 	e.link.Flush(now)
 	port, embedded := e.port.(*soft.Port)
-	return e.link.Quiet() && (!embedded || !port.Busy())
+	return e.link.Quiet() && !e.link.Reassembling(now) && (!embedded || !port.Busy())
 }
 
 func (e *engine) handOver(namespace *os.File, replace func(Handover) error) error {
