@@ -83,3 +83,27 @@ func TestASwitchReleasesABacklogNoFasterThanItWasLeaving(t *testing.T) {
 		})
 	}
 }
+
+func TestPacingGivesWayBeforeTheQueueOverflows(t *testing.T) {
+	simulate(t, 1, func(w *world) {
+		a, b := w.pair(connected, asIs)
+		w.slowPortBefore(b)
+		sent, datagram := ledger{}, probe{size: 4000}
+		for range 500 {
+			sent.send(a, b, datagram)
+		}
+		w.run(50 * time.Millisecond)
+		a.setMode(Datagram)
+		w.run(time.Millisecond)
+		w.intercept = nil // the path is fast again, and so is the sender
+		w.run(20 * time.Millisecond)
+		for range 100 {
+			for range 30 {
+				sent.send(a, b, datagram)
+			}
+			w.run(100 * time.Microsecond)
+		}
+		w.run(time.Second)
+		sent.expectAllInOrder(w.t)
+	})
+}

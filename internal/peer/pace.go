@@ -66,16 +66,18 @@ type pacer struct {
 	rate            float64
 	next, speedUpAt time.Time
 	step            time.Duration
+	// ceiling is the backlog at which to give up, since pacing must not overflow the queue.
+	ceiling int
 }
 
-func newPacer(backlog int, rate float64, now time.Time) pacer {
+func newPacer(backlog, limit int, rate float64, now time.Time) pacer {
 	if backlog <= harmlessBurst {
 		return pacer{}
 	}
-	// Even a peer that took nothing gets a burst in each step.
+	// A lower rate would make a single super-packet wait longer than maxSteady.
 	rate = max(rate, harmlessBurst/maxSteady.Seconds())
 	steady := min(timeFor(uint64(backlog), rate), maxSteady)
-	return pacer{rate: rate, next: now, speedUpAt: now.Add(steady), step: min(steady, speedUpTime)}
+	return pacer{rate: rate, next: now, speedUpAt: now.Add(steady), step: min(steady, speedUpTime), ceiling: (backlog + limit) / 2}
 }
 
 func timeFor(bytes uint64, rate float64) time.Duration {

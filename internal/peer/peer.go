@@ -55,7 +55,7 @@ type peer struct {
 	noTrailers bool  // the last handshake agreed on none
 
 	lastSend, lastUse time.Time
-	dormant           bool // idle in connected mode: the next packet opens a connection
+	dormant           bool // idle, or it would be on RC: the next packet opens a connection
 	awaited           bool // counted in Table.unsettled
 	busy              outbox.Place
 	timer             when.Timer[*peer]
@@ -131,6 +131,9 @@ func (p *peer) drain(lane *outbox.Lane, now time.Time) (progress bool) {
 	}
 	if p.pacer.active() {
 		p.queue.Excuse(now)
+		if p.queue.Bytes() > p.pacer.ceiling {
+			p.pacer = pacer{}
+		}
 	}
 	for !p.queue.Empty() && p.pacer.allows(now) {
 		before := lane.Bytes

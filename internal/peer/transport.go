@@ -51,7 +51,7 @@ func (p *peer) advance(now time.Time) {
 	for p.step(now) {
 	}
 	p.obstacle = p.autoObstacle(now)
-	p.dormant = p.table.policy.Connected && p.conn == nil && !p.isActive(now)
+	p.dormant = p.modeWantsRC(now) && p.conn == nil && !p.isActive(now)
 	pathAwaited := p.wantsRC(now) && p.route.Lane() == nil && p.route.Err() == nil
 	if p.state == onRC || p.conn == nil && !pathAwaited && !p.dialing.Listed() {
 		p.setAwaited(false)
@@ -106,7 +106,7 @@ func (p *peer) step(now time.Time) bool {
 		switch {
 		case p.rc.Sender.Pending() == 0:
 			if p.conn.Undelivered() == 0 {
-				p.pacer = newPacer(p.queue.Bytes(), p.meter.rate(p.rc.Bytes, now), now)
+				p.pacer = newPacer(p.queue.Bytes(), min(p.table.policy.QueueBytes, outbox.Budget/2), p.meter.rate(p.rc.Bytes, now), now)
 			}
 			p.fallBack(p.conn.Err(), now)
 		case !when.Due(p.deadline, now):
@@ -148,9 +148,12 @@ func (p *peer) isActive(now time.Time) bool {
 	return now.Before(p.lastSend.Add(p.table.policy.IdleTimeout))
 }
 
+func (p *peer) modeWantsRC(now time.Time) bool {
+	return p.table.policy.Connected || p.table.policy.Auto && p.autoObstacle(now) == nil
+}
+
 func (p *peer) wantsRC(now time.Time) bool {
-	policy := &p.table.policy
-	if wanted := policy.Connected || policy.Auto && p.autoObstacle(now) == nil; !wanted || !p.isActive(now) {
+	if !p.modeWantsRC(now) || !p.isActive(now) {
 		return false
 	}
 	_, impossible := p.channel()

@@ -105,7 +105,7 @@ func TestOffers(t *testing.T) {
 
 // Whatever is accepted must be safe for both of the ways in which a device takes it.
 func FuzzTrailer(f *testing.F) {
-	for _, p := range []packet.Packet{tcp4(300, 100), tcp4(10, 0), udp6(300, 100)} {
+	for _, p := range []packet.Packet{tcp4(300, 100), tcp4(10, 0), udp6(300, 100), superPacket(pt.TCP, "[fd00::1]:1", "[fd00::2]:2", 30, 10)} {
 		f.Add(p.Data, uint16(p.SegmentSize))
 	}
 	f.Fuzz(func(t *testing.T, ip []byte, segmentSize uint16) {
