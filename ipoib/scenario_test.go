@@ -144,9 +144,9 @@ func TestBadSettingsChangeNothing(t *testing.T) {
 		a := w.add()
 		for want, spoil := range map[string]func(*Settings){
 			"use datagram, connected": func(s *Settings) { s.Mode = "conected" },
-			"68 to 65520":               func(s *Settings) { s.MTU = 65521 },
-			"only InfiniBand":           func(s *Settings) { s.PublishATS = true },
-			"use an IPv4 address":       func(s *Settings) { s.Peers = []netip.Addr{netip.MustParseAddr("fd00::1")} },
+			"68 to 65520":             func(s *Settings) { s.MTU = 65521 },
+			"only InfiniBand":         func(s *Settings) { s.PublishATS = true },
+			"use an IPv4 address":     func(s *Settings) { s.Peers = []netip.Addr{netip.MustParseAddr("fd00::1")} },
 		} {
 			var err error
 			w.call(func() { err = a.Tune(func(s *Settings) { s.AcceptConnections = false; spoil(s) }) })
