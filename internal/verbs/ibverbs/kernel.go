@@ -65,7 +65,7 @@ type resourceKind struct {
 
 var (
 	protectionDomains = resourceKind{commandGetDomains, attrDomains, attrDomain}
-	queuePairs        = resourceKind{commandGetQPs, attrQPs, attrQP}
+	queuePairs        = resourceKind{commandGetPairs, attrPairs, attrPair}
 )
 
 // listResources returns the kernel's own resources on a device, or none on an error.
