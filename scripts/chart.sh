@@ -37,7 +37,10 @@ query '
 	"<path d=\"M\(0 | x) \($c.top - 24)V\($c.bottom)\" stroke=\"\($c.ink)\" stroke-dasharray=\"4 4\"/>",
 	("datagram mode" | text($first / 2 | x; $c.top - 14; centred)),
 	("connected mode" | text($last / 2 | x; $c.top - 14; centred)),
-	(("Linux", "ipoibd") as $name | ($points[-1][$name] | y) as $y
+	# Each label stands by the end of its line, and clear of the other.
+	(($points[-1] | {Linux, ipoibd} | map_values(y)) as $ends | (($ends | add) / 2) as $middle | ("Linux", "ipoibd") as $name
+		| (if ($name == "ipoibd") == ($ends.ipoibd <= $ends.Linux) then [$ends[$name], $middle - 19] | min
+			else [$ends[$name], $middle + 19] | max end) as $y
 		| "<polyline fill=\"none\" stroke=\"\($c[$name])\" stroke-width=\"3\" stroke-linejoin=\"round\"",
 		" points=\"\([$points[] | "\(.time | x),\(.[$name] | y)"] | join(" "))\"/>",
 		({Linux: "Linux IPoIB"}[$name] // $name | text($c.right; $y - 3; "fill=\"\($c[$name])\" font-weight=\"bold\"")),

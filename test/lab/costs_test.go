@@ -72,7 +72,8 @@ func testCosts(t *testing.T, from, to string) {
 		}
 	}
 	testPollingArmsNothing(t, a, b, conn)
-	testSendMemoryGrows(t, a, b, conn)
+	drive(t, "the queue to empty", func() bool { return conn.Pending() == 0 }, a, b)
+	testSendMemoryGrows(t, a, b)
 }
 
 // testPollingArmsNothing checks that a receiver that polls takes no interrupts, and
@@ -100,10 +101,10 @@ func testPollingArmsNothing(t *testing.T, a, b *node, conn verbs.Conn) {
 	b.Poll(1, time.Now())
 }
 
-// testSendMemoryGrows fills a connection, which reaches into the slots that are
-// pinned late, and checks every byte.
-func testSendMemoryGrows(t *testing.T, a, b *node, conn verbs.Conn) {
-	drive(t, "the queue to empty", func() bool { return conn.Pending() == 0 }, a, b)
+// testSendMemoryGrows fills a connection, which reaches into the slots that were
+// pinned for the first one, and checks every byte.
+func testSendMemoryGrows(t *testing.T, a, b *node) {
+	conn, _ := a.connect(b) // a new one has no limit on its backlog
 	b.packets = nil
 	message := func(n int) []byte { return bytes.Repeat([]byte{byte(n)}, 5000) }
 	sent := 0

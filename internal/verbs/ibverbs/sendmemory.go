@@ -7,7 +7,7 @@ import (
 	"ipoibd/internal/verbs/slab"
 )
 
-// sendMemory is the pool, pinned in two steps. Only connections can use most of its
+// sendMemory is the pool, pinned in two steps. Only connections need most of its
 // large slots, so those are pinned when the first one sends. That takes
 // milliseconds, and is done on a goroutine while the other slots serve.
 type sendMemory struct {

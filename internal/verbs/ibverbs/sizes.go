@@ -10,7 +10,7 @@ import (
 	"ipoibd/internal/verbs/slab"
 )
 
-// All queue memory is pinned. The defaults come to 13 MiB, and to 35 MiB once
+// All queue memory is pinned. The defaults come to 12 MiB, and to 35 MiB once
 // connections are in use in both directions.
 const (
 	// How many datagrams each queue holds for a full-size message. The defaults
@@ -20,9 +20,9 @@ const (
 	minDatagramReceives = 64
 	reserveSlots        = 8
 	controlSlots        = 64
-	// A super-packet makes 32 datagrams at the usual MTU, so a quarter of the large
-	// slots serve a full queue of them.
-	firstShare = 32 / datagramsPerMessage
+	// One in firstShare large slots is pinned from the start. By default a sender of
+	// datagrams then has two turns' super-packets in place, and any more are copied.
+	firstShare = 8
 	// connSends is one short of a power of two, to which providers round up
 	// after adding a spare entry.
 	connSends = 127
