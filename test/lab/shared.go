@@ -26,7 +26,7 @@ import (
 //
 // All are in the default partition, in 0x8002, and in 0x800a, whose MTU is 4096.
 var SharedSubnet = &SharedGuest{guest: Guest{
-	Options: "--fabric ib --hcas 6 --no-ipoib 2,3 --no-cm 4,5",
+	Options: "--fabric ib --hcas 6 --no-ipoib 2,3 --no-cm 4,5 --packages nfs-kernel-server",
 	Partitions: "Default=0x7fff, ipoib : ALL=full;\n" +
 		"Second=0x0002, ipoib : ALL=full;\n" +
 		"Large=0x000a, ipoib, mtu=5 : ALL=full;\n",
