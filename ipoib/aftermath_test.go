@@ -159,3 +159,40 @@ func TestARPFromAnAliasGUIDIsHeardOnInfiniBandOnly(t *testing.T) {
 		})
 	}
 }
+
+// fixedMACs is a RoCE adapter whose addresses, as mlx5's, lead to the MAC address that
+// their next hop had when they were made.
+type fixedMACs struct {
+	verbs.Endpoint
+	changes int // of the next hop's MAC address
+}
+
+type fixedMAC struct {
+	verbs.Address
+	lost func() bool
+}
+
+func (e *fixedMACs) NewAddress(path verbs.Path, qpn wire.QPN) (verbs.Address, error) {
+	address, err := e.Endpoint.NewAddress(path, qpn)
+	made := e.changes
+	return fixedMAC{address, func() bool { return made != e.changes && qpn != wire.MulticastQPN }}, err
+}
+
+func (a fixedMAC) Send(head, body []byte) bool     { return a.lost() || a.Address.Send(head, body) }
+func (a fixedMAC) SendControl(message []byte) bool { return a.lost() || a.Address.SendControl(message) }
+
+func TestAnUnannouncedChangeOfMACIsFoundOut(t *testing.T) {
+	simulate(t, 1, func(w *world) {
+		w.hardware = true
+		a, b := w.add(), w.add()
+		adapter := &fixedMACs{Endpoint: a.adapter.endpoint.Endpoint}
+		a.adapter.endpoint.Endpoint = adapter
+		talkers := [][2]*node{{a, b}}
+		w.run(time.Second)
+		w.talk(talkers, ledger{}, time.Second)
+		if adapter.changes++; a.delivers(b, 100, false) {
+			w.t.Fatal("the old address still works")
+		}
+		w.expectBack(talkers)
+	})
+}

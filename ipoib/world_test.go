@@ -24,16 +24,17 @@ import (
 // under synctest's clock. Only one of them runs at a time, in an order that the
 // seed decides, so a run repeats exactly.
 type world struct {
-	t       *testing.T
-	random  *rand.Rand
-	fabric  *fabric.Fabric
-	subnet  *ibsim.Subnet // if set, new nodes are on InfiniBand
-	ipv6    bool          // new nodes have IPv6 too
-	nodes   []*node
-	byAddr  map[netip.Addr]*node
-	due     when.Queue[*node]
-	trace   hash.Hash64 // of every packet on the fabric, and its time
-	packets int
+	t        *testing.T
+	random   *rand.Rand
+	fabric   *fabric.Fabric
+	subnet   *ibsim.Subnet // if set, new nodes are on InfiniBand
+	ipv6     bool          // new nodes have IPv6 too
+	hardware bool          // the ports of new nodes do not call themselves embedded
+	nodes    []*node
+	byAddr   map[netip.Addr]*node
+	due      when.Queue[*node]
+	trace    hash.Hash64 // of every packet on the fabric, and its time
+	packets  int
 	// intercept, if set, may take a packet off the fabric.
 	intercept func(fabric.Packet) (taken bool)
 }
@@ -187,7 +188,7 @@ func (n *node) start() {
 		config.Addresses = append(config.Addresses, netip.PrefixFrom(n.ip6, 64))
 	}
 	random := rand.New(rand.NewPCG(w.random.Uint64(), 0))
-	n.adapter = &simAdapter{Port: port}
+	n.adapter = &simAdapter{Port: port, hardware: w.hardware}
 	e, err := newEngine(&config, parts{
 		port: n.adapter, device: n.host, stack: n.host, newSide: ip.New, helper: &simHelper{node: n}, portHelper: &simHelper{node: n},
 		stats: counters, rand: random,
@@ -291,6 +292,13 @@ func (*simHelper) Close() {}
 type simAdapter struct {
 	verbs.Port
 	endpoint struct{ verbs.Endpoint }
+	hardware bool
+}
+
+func (a *simAdapter) Info() (verbs.PortInfo, error) {
+	info, err := a.Port.Info()
+	info.Embedded = info.Embedded && !a.hardware
+	return info, err
 }
 
 func (a *simAdapter) Open(c verbs.Config) (_ verbs.Endpoint, err error) {
