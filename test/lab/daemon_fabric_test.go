@@ -56,15 +56,18 @@ func TestDaemonFabricEvents(t *testing.T) {
 			datagram:  daemonMachine(t, 3, "--device iblab2"),
 		}
 		s.awaitContact(t)
-		t.Run("TwentyRounds", s.testRounds)
+		t.Run("Rounds", s.testRounds)
 		t.Run("ChangedLID", s.testChangedLID)
 		t.Run("ChangedPKeyTable", s.testChangedPKeyTable)
 		t.Run("MovedSubnetManager", s.testMovedSubnetManager)
 	})
 }
 
+// testRounds looks for what each event leaves behind. The counts are exact, so one
+// more round of each daemon would show a leak. Rare orders of events are for the
+// simulation, which tries far more of them.
 func (s trio) testRounds(t *testing.T) {
-	const rounds = 20
+	const rounds = 6
 	var first holdings
 	var slowest time.Duration
 	for round := 0; round < rounds && !t.Failed(); round++ {
