@@ -1,0 +1,174 @@
+//go:build lab
+
+package lab
+
+import (
+	"context"
+	"crypto/rand"
+	"io"
+	"net"
+	"net/netip"
+	"regexp"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"ipoibd/internal/control"
+	"ipoibd/ipoib"
+)
+
+// conversation is a TCP connection that stays open.
+type conversation [2]net.Conn
+
+// converse binds no socket to a device, which would end with that device.
+func (m *machine) converse(t testing.TB, to *machine, ip string) (c conversation) {
+	t.Helper()
+	var listener net.Listener
+	to.inside(t, func() (err error) {
+		listener, err = net.Listen("tcp", netip.AddrPortFrom(netip.MustParseAddr(ip), 0).String())
+		return err
+	})
+	defer listener.Close()
+	m.inside(t, func() (err error) {
+		c[0], err = net.DialTimeout("tcp", listener.Addr().String(), patience)
+		return err
+	})
+	c[1] = must(listener.Accept())
+	t.Cleanup(func() {
+		c[0].Close()
+		c[1].Close()
+	})
+	return c
+}
+
+// goesOn has the far end speak first, since that must find us unprompted. A
+// neighbour entry that merely ages out would take longer than it allows.
+func (c conversation) goesOn(t testing.TB) {
+	t.Helper()
+	const limit = 15 * time.Second
+	for _, ends := range [][2]net.Conn{{c[1], c[0]}, {c[0], c[1]}} {
+		said := rand.Text()
+		heard := make([]byte, len(said))
+		_, err := io.WriteString(ends[0], said)
+		check(t, err)
+		check(t, ends[1].SetReadDeadline(time.Now().Add(limit)))
+		if _, err := io.ReadFull(ends[1], heard); err != nil || string(heard) != said {
+			t.Fatalf("TCP from %v said %q, and %q arrived: %v", ends[0].LocalAddr(), said, heard, err)
+		}
+	}
+}
+
+func (m *machine) index(t *testing.T) (index int) {
+	t.Helper()
+	m.inside(t, func() error {
+		link, err := net.InterfaceByName(m.link)
+		if err == nil {
+			index = link.Index
+		}
+		return err
+	})
+	return index
+}
+
+// configuration lists the interface's addresses and routes, without the link-local ones.
+func (m *machine) configuration(t *testing.T) string {
+	t.Helper()
+	text := m.ip(t, "address show dev %s scope global\nroute show table all dev %[1]s", m.link)
+	noise := regexp.MustCompile(`(?m)^\d+: .*|^ +(link/|altname|alias|valid_lft).*|.*fe80::.*| linkdown| tentative`)
+	lines := strings.Split(noise.ReplaceAllString(text, ""), "\n")
+	slices.Sort(lines)
+	return strings.TrimSpace(strings.Join(lines, "\n"))
+}
+
+func (m *machine) upInPlace(t *testing.T, options string) (said string) {
+	t.Helper()
+	said = m.run(t, "ipoibd up %s --timeout 1m %s", m.link, options)
+	daemon := must(control.Find(m.netns, m.link))
+	m.daemon = daemon
+	t.Cleanup(func() { check(t, daemon.Down(context.WithoutCancel(t.Context()))) })
+	return said
+}
+
+func (m *machine) crash(t *testing.T) {
+	t.Helper()
+	check(t, syscall.Kill(m.daemon.PID, syscall.SIGKILL))
+	eventually(t, "the carrier to go", func() bool { return strings.Contains(m.ip(t, "link show %s", m.link), "NO-CARRIER") })
+}
+
+func TestTakeOver(t *testing.T) {
+	SharedSubnet.Run(t, func(t *testing.T) {
+		peer, m := linuxMachine(t, 0, ipoib.Datagram), linuxMachine(t, 1, ipoib.Connected)
+		m.ip(t, "link set ib1 mtu 9000\nroute add default via 10.0.0.1 metric 7\nroute add fd01::/64 via fd00::1 table 9")
+		awaitContact(t, m, peer)
+		conversations := []conversation{m.converse(t, peer, peer.v4), m.converse(t, peer, peer.v6)}
+		index, configuration := m.index(t), m.configuration(t)
+		wantAll := func(t *testing.T, kind string) {
+			t.Helper()
+			wantPhrases(t, m.ip(t, "link show ib1"), kind)
+			if now := m.configuration(t); now != configuration {
+				t.Errorf("the interface has:\n%s\nwhere it had:\n%s", now, configuration)
+			}
+			for _, c := range conversations {
+				c.goesOn(t)
+			}
+		}
+		wantKernel := func(t *testing.T) {
+			t.Helper()
+			wantAll(t, "link/infiniband")
+			if left := m.run(t, "ip -o link show type tun; ls /run/ipoibd 2>/dev/null || true"); left != "" || m.index(t) != index {
+				t.Errorf("left behind: %s", left)
+			}
+		}
+		refused := func(t *testing.T, command string, phrases ...string) {
+			t.Helper()
+			said, err := m.try("ipoibd up %s", command)
+			if wantPhrases(t, said, phrases...); err == nil {
+				t.Fatalf("%s succeeded", command)
+			}
+		}
+
+		t.Run("ThereAndBack", func(t *testing.T) {
+			wantPhrases(t, m.upInPlace(t, "--take-over"), "connected mode, MTU 9000", "iblab1", "ib1-kernel", "rdma_cm users of [10.0.0.2 fd00::2]")
+			wantAll(t, "link/none")
+			refused(t, "ib1 --take-over", "served by process")
+			m.run(t, "ipoibd down")
+			wantKernel(t)
+		})
+		t.Run("OptionsWinAndCrashesLoseNothing", func(t *testing.T) {
+			wantPhrases(t, m.upInPlace(t, "--take-over --mode datagram --mtu 1500 --address 10.7.0.1/24"), "datagram mode, MTU 1500")
+			m.crash(t)
+			m.upInPlace(t, "")
+			m.crash(t)
+			m.run(t, "ipoibd down")
+			wantKernel(t)
+		})
+		t.Run("DeletedAfterACrash", func(t *testing.T) {
+			m.upInPlace(t, "--take-over --ethernet")
+			wantAll(t, "link/ether")
+			m.crash(t)
+			m.run(t, "ip link delete ib1; ipoibd down ib1")
+			wantKernel(t)
+		})
+		t.Run("FailuresRollBack", func(t *testing.T) {
+			refused(t, "ib1 --take-over --device mlx5_0", "no RDMA port")
+			refused(t, "ib1 --take-over --set cm.qp1=1", "ib_cm")
+			refused(t, "ib1 --take-over --mtu 1000", "adding the address fd00::2/64")
+			refused(t, "ib1 --take-over --pkey 0x8007 --timeout 100ms", "not in that partition")
+			wantKernel(t)
+		})
+		t.Run("Refusals", func(t *testing.T) {
+			refused(t, "ib1", "--take-over")
+			refused(t, "ib9 --take-over", "no interface ib9")
+			refused(t, "lo --take-over", "not an IPoIB interface")
+			m.ip(t, "link add link ib1 name ib1.8002 type ipoib pkey 0x8002")
+			refused(t, "ib1 --take-over", "partition child ib1.8002")
+			wantPhrases(t, m.run(t, "ipoibd up ib1.8002 --take-over; ipoibd sysctl net.ipoib.ib1.8002.pkey; ipoibd down"), "0x8002")
+			m.run(t, "modprobe bonding max_bonds=0")
+			m.ip(t, "link delete ib1.8002\nlink add bond0 type bond mode active-backup\nlink set ib1 down\nlink set ib1 master bond0")
+			refused(t, "ib1 --take-over", "in the bond bond0")
+			m.ip(t, "link delete bond0")
+		})
+	})
+}
