@@ -46,7 +46,7 @@ func (d *Daemon) set(ctx context.Context, args control.SettingsArgs) (control.Ch
 		return control.Change{}, err
 	}
 	if len(later) > 0 {
-		return control.Change{}, fmt.Errorf("%s applies only at start: set it in %s or with `ipoibd up --set`, and restart %s",
+		return control.Change{}, fmt.Errorf("%s applies only at start: set it in %s or with `ipoibd up --set`, and restart %s with systemctl, or with `down` and `up`",
 			later[0], d.file.path, d.name())
 	}
 	return d.command(ctx, live, nil)
@@ -161,7 +161,7 @@ func (d *Daemon) notices(applied []tunable.Setting, later []string) []string {
 		notices = d.MTUNotices()
 	}
 	for _, key := range later {
-		notices = append(notices, fmt.Sprintf("%s: %s applies only at start, and needs a restart to change", d.name(), key))
+		notices = append(notices, fmt.Sprintf("%s: %s applies only at start, and needs a restart to change: by systemctl, or by `down` and `up`", d.name(), key))
 	}
 	return notices
 }
