@@ -4,6 +4,8 @@ package lab
 
 import (
 	"bytes"
+	"math/rand/v2"
+	"slices"
 	"testing"
 	"time"
 
@@ -27,14 +29,12 @@ func TestEmbeddedAgainstRxe(t *testing.T) {
 		Shell(t, "rdma link add rxe2 type rxe netdev near; ping -c 1 -w 30 198.51.100.2")
 		defer Shell(t, "rdma link delete rxe2; ip link delete near")
 
-		var embedded verbs.Port
-		far.inside(t, func() error {
-			link, err := underlay.Open("far", underlay.Options{})
-			if err == nil {
-				embedded = soft.New(link)
-			}
+		cable := &roughLink{random: rand.New(rand.NewPCG(1, 1))}
+		far.inside(t, func() (err error) {
+			cable.Link, err = underlay.Open("far", underlay.Options{NoOffloads: true})
 			return err
 		})
+		embedded := soft.New(cable)
 		defer embedded.Close()
 		rxe := must(ibverbs.Open("rxe2"))
 		defer rxe.Close()
@@ -47,13 +47,32 @@ func TestEmbeddedAgainstRxe(t *testing.T) {
 			t.Run(name, func(t *testing.T) { verbstest.RunRDMA(t, func(*testing.T) verbstest.Setup { return s }) })
 		}
 
-		const faults = "netem delay 1ms loss 1% duplicate 1% reorder 2%"
-		Shell(t, "tc qdisc add dev near root %[1]s; tc -n embedded qdisc add dev far root %[1]s", faults)
-		Shell(t, "ip -n embedded link set far gso_max_segs 1") // so that a fault takes a packet, not a train
+		cable.loss = 0.02
 		for name, s := range setups {
-			t.Run(name+"WithFaults", func(t *testing.T) { testRoughCable(t, s) })
+			t.Run(name+"WithLoss", func(t *testing.T) { testRoughCable(t, s) })
 		}
 	})
+}
+
+// roughLink loses packets in both directions. The guest's kernel has no netem.
+type roughLink struct {
+	underlay.Link
+	loss   float64
+	random *rand.Rand
+}
+
+func (l *roughLink) loses(underlay.Train) bool { return l.random.Float64() < l.loss }
+
+func (l *roughLink) Send(trains []underlay.Train, now time.Time) (int, error) {
+	if l.loses(trains[0]) {
+		return 1, nil
+	}
+	return l.Link.Send(trains[:1], now)
+}
+
+func (l *roughLink) Receive(ready uint, now time.Time) ([]underlay.Train, bool) {
+	trains, changed := l.Link.Receive(ready, now)
+	return slices.DeleteFunc(trains, l.loses), changed
 }
 
 func testRoughCable(t *testing.T, s verbstest.Setup) {
@@ -62,7 +81,6 @@ func testRoughCable(t *testing.T, s verbstest.Setup) {
 	a, b := d.Open(s.A, verbs.Config{}), d.Open(s.B, verbs.Config{})
 	check(t, a.Bind(wire.DefaultPKey, wire.DefaultQKey))
 	check(t, b.Bind(wire.DefaultPKey, wire.DefaultQKey))
-	start := time.Now()
 
 	requester, responder := d.ConnectRDMA(a, b, s.AToB, s.BToA, 1, 2*size)
 	copy(requester.Memory(), verbstest.Message(1, size))
@@ -87,7 +105,7 @@ func testRoughCable(t *testing.T, s verbstest.Setup) {
 		}
 	}
 	repeated := a.Stats.Counts[stats.Retransmits] + b.Stats.Counts[stats.Retransmits] + b.Stats.Drops[stats.DropOutOfSequence]
-	if t.Logf("%v, with %d packets repeated or out of sequence", time.Since(start), repeated); repeated == 0 {
+	if repeated == 0 {
 		t.Error("nothing was lost, so nothing was tested")
 	}
 }
