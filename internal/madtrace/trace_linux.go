@@ -54,7 +54,16 @@ func (t *Trace) start(classes []uint8) (err error) {
 	if _, err := os.Stat(root + "events/ib_mad/" + sendEvent); err != nil {
 		return errors.New("it has none for management datagrams: run `modprobe ib_core`, on Linux 5.2 or later")
 	}
-	// A monitor that was killed leaves its instance. The kernel refuses to remove one in use.
+	// A monitor that was killed leaves its instance. The kernel refuses to remove one
+	// that is open, and the lock covers one that another monitor has yet to open.
+	lock, err := os.Open(root + "instances")
+	if err != nil {
+		return err
+	}
+	defer lock.Close()
+	if err := unix.Flock(int(lock.Fd()), unix.LOCK_EX); err != nil {
+		return fmt.Errorf("locking tracefs: %w", err)
+	}
 	stale, _ := filepath.Glob(root + instancePrefix + "*")
 	for _, instance := range stale {
 		_ = unix.Rmdir(instance)
