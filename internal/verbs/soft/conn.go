@@ -100,7 +100,7 @@ func (c *conn) armTimer() {
 func (c *conn) timeOut() {
 	c.touch()
 	if when.Due(c.nakAt, c.e.now) {
-		c.askAgain()
+		c.giveUpWaiting()
 	}
 	if when.Due(c.retryAt, c.e.now) {
 		c.retry()

@@ -40,6 +40,9 @@ func (p *pacer) refill(w *window, now time.Time) {
 	p.credit, p.cleared, p.at = max(p.credit, min(p.credit+earned, burst)), 0, now
 }
 
+// hold follows a loss. The bottleneck is still full, and would lose the first packet again.
+func (p *pacer) hold(now time.Time) { p.credit, p.cleared, p.at = 0, 0, now }
+
 // next is when a sender that has no credit left should try again.
 func (p *pacer) next() time.Time {
 	return p.at.Add(max(time.Duration(float64(1-p.credit)/p.rate*float64(time.Second)), paceInterval))

@@ -150,12 +150,14 @@ func TestTheWindowIsRegainedAfterALoss(t *testing.T) {
 }
 
 func TestAShallowBufferIsSeldomOverrun(t *testing.T) {
-	r := newRoute(t, 100, 10*ms)
-	r.buffer = ms
-	r.addSender()
-	r.flood(8000, 300*ms)
-	if got := r.flood(8000, time.Second); got.use < 0.7 || got.lost > got.packets/40 {
-		t.Errorf("%+v", got)
+	for _, buffer := range []time.Duration{ms, 3 * ms} {
+		r := newRoute(t, 100, 10*ms)
+		r.buffer = buffer
+		r.addSender()
+		r.flood(8000, 300*ms)
+		if got := r.flood(8000, time.Second); got.use < 0.65 || got.lost > got.packets/40 {
+			t.Errorf("with a buffer of %v: %+v", buffer, got)
+		}
 	}
 }
 

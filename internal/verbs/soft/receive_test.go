@@ -154,17 +154,17 @@ func TestResponderReplies(t *testing.T) {
 		{103, false, silence, 0, 2},
 		{102, false, roce.ACK, 104, 5},
 		{106, false, silence, 0, 5},
-		{109, false, roce.NAKSequence, 105, 5}, // too many have overtaken it
+		{110, false, roce.NAKSequence, 105, 5}, // too many have overtaken it
+		{112, true, silence, 0, 5},
 		{111, true, silence, 0, 5},
-		{110, true, silence, 0, 5},
 		{106, false, roce.NAKSequence, 105, 5}, // the sender went back, and lost 105 again
 		{105, true, roce.ACK, 105, 6},
 		{108, true, silence, 0, 6},
-		{108, true, roce.NAKSequence, 106, 6}, // it has been missing for too long
+		{108, true, roce.NAKSequence, 106, 6}, // the sender has timed out
 		{106, false, silence, 0, 7},
-		{109, false, roce.NAKSequence, 107, 7}, // but it was only late,
+		{109, false, roce.NAKSequence, 107, 7}, // but 106 was only late,
 		{107, false, silence, 0, 8},
-		{111, false, silence, 0, 8}, // so there is more patience again
+		{112, false, silence, 0, 8}, // so there is more leeway
 	} {
 		h := x.request(roce.SendOnly, step.psn)
 		h.AckRequest, x.replies = step.ask, nil
@@ -176,6 +176,27 @@ func TestResponderReplies(t *testing.T) {
 		if !slices.Equal(x.replies, want) || len(x.Packets) != int(step.received) {
 			t.Errorf("step %d: %d messages and replies %+v, want %+v", i, len(x.Packets), x.replies, want)
 		}
+	}
+}
+
+func TestTheWaitForALatePacketFollowsThePath(t *testing.T) {
+	x := newTarget(t)
+	arrive := func(psns ...uint32) {
+		for _, psn := range psns {
+			x.Inject(sealed(remote, x.addr, build(x.request(roce.SendOnly, psn), 8)))
+		}
+	}
+	waitForNAK := func() time.Duration {
+		start := x.Now()
+		x.replies = nil
+		x.Until("a NAK", func() bool { return len(x.replies) > 0 && x.replies[0].Syndrome == roce.NAKSequence })
+		return x.Now().Sub(start)
+	}
+	arrive(101)
+	first := waitForNAK()
+	arrive(100, 101, 103, 102, 105, 104, 107, 106, 109)
+	if later := waitForNAK(); first > 300*time.Microsecond || later < 10*ms || later > 20*ms {
+		t.Errorf("it waited %v at first, and %v after three swaps", first, later)
 	}
 }
 

@@ -101,7 +101,7 @@ func (c *conn) goBack() {
 	c.window.shrink()
 	c.next, c.cursor, c.wentBackAt = c.unacked, c.first, c.e.now
 	c.clock.cancel()
-	c.pacer.credit = min(c.pacer.credit, c.mtu) // the bottleneck is still full
+	c.pacer.hold(c.e.now)
 }
 
 // slowDown obeys a congestion notification, but only one in a round trip.

@@ -9,22 +9,35 @@ import (
 )
 
 const (
-	// The tolerance is how many packets may overtake one before it counts as lost.
-	// Waiting delays the repair of every true loss, so each of those lowers it.
-	firstTolerance = 3
-	maxTolerance   = 64
-	// patience is the wait for a missing packet, for each packet of tolerance.
-	patience = 80 * time.Microsecond
+	firstTolerance, maxTolerance = 3, 64
+	minPatience, maxPatience     = 250 * time.Microsecond, 16 * time.Millisecond
 )
+
+// leeway is how late a packet may be before it counts as lost. Waiting delays the
+// repair of every true loss, so the leeway follows what the path has been doing.
+type leeway struct {
+	tolerance int // how many packets may overtake it
+	patience  time.Duration
+}
+
+// widen follows a packet that was only late, by so many packets.
+func (l *leeway) widen(late int) {
+	l.tolerance = min(max(l.tolerance, 2*late, firstTolerance), maxTolerance)
+	l.patience = min(4*l.patience, maxPatience)
+}
+
+func (l *leeway) narrow() {
+	l.tolerance, l.patience = l.tolerance*3/4, max(l.patience/2, minPatience)
+}
 
 // gap is the responder's state while the expected packet is missing. At first it
 // keeps the later ones, since a NAK costs the sender a whole window. After the NAK
 // it discards them, as any responder does.
 type gap struct {
-	tolerance int
-	early     []earlyPacket // in the order of their PSNs
-	shelf     *buffer       // holds their payloads
-	nakAt     time.Time     // when the wait ends; zero if nothing is kept
+	leeway
+	early []earlyPacket // in the order of their PSNs
+	shelf *buffer       // holds their payloads
+	nakAt time.Time     // when the wait ends; zero if nothing is kept
 
 	refusing bool   // a NAK for the expected PSN is owed or has left
 	missed   uint32 // the PSN of the last sequence NAK
@@ -47,39 +60,35 @@ func (c *conn) receiveEarly(h *roce.Header, payload []byte, distance int) {
 		}
 	case rise == 1 && roce.Distance(c.expected, c.missed) == 1:
 		// The pass that we refused goes on, so the packet that it lacked was only late.
-		wider := min(max(4*c.tolerance, firstTolerance), maxTolerance)
 		c.askAgain()
-		c.tolerance = wider
+		c.widen(distance)
 	case distance <= c.tolerance && c.keep(h, payload):
 		return
 	default:
-		c.askAgain()
+		c.giveUpWaiting()
 	}
 	c.e.counters.Drop(stats.DropOutOfSequence)
 	c.latest = h.PSN
 }
 
-// keep reports false if there is no room for the packet.
+// keep reports false if there is no room for the packet, or if it is kept already:
+// then the sender has timed out, and it knows the round trip better than we do.
 func (c *conn) keep(h *roce.Header, payload []byte) bool {
 	if c.shelf == nil {
 		if !c.e.buffers.canSpare() {
 			return false
 		}
 		c.shelf = c.e.buffers.take(c, c.e.now)
-		c.nakAt = c.e.now.Add(time.Duration(c.tolerance) * patience)
+		c.nakAt = c.e.now.Add(c.patience)
 		c.touch()
 	}
 	i, repeated := slices.BinarySearchFunc(c.early, h.PSN, func(p earlyPacket, psn uint32) int { return roce.Distance(p.PSN, psn) })
 	used := len(c.shelf.data)
-	switch {
-	case repeated:
-		c.e.counters.Drop(stats.DropDuplicate)
-	case used+len(payload) > cap(c.shelf.data):
+	if repeated || used+len(payload) > cap(c.shelf.data) {
 		return false
-	default:
-		c.shelf.data = append(c.shelf.data, payload...)
-		c.early = slices.Insert(c.early, i, earlyPacket{*h, slices.Clip(c.shelf.data[used:])})
 	}
+	c.shelf.data = append(c.shelf.data, payload...)
+	c.early = slices.Insert(c.early, i, earlyPacket{*h, slices.Clip(c.shelf.data[used:])})
 	return true
 }
 
@@ -98,6 +107,9 @@ func (c *conn) takeEarly() []earlyPacket {
 // still early are kept anew, in places of the slice that the loop has passed.
 func (c *conn) closeGap() {
 	early := c.takeEarly()
+	if len(early) > 0 {
+		c.widen(len(early))
+	}
 	for i := 0; i < len(early) && c.state == connected; i++ {
 		c.receiveRequest(&early[i].Header, early[i].payload)
 	}
@@ -110,9 +122,14 @@ func (c *conn) discardEarly() {
 	}
 }
 
-// askAgain gives the expected packet up for lost.
+// giveUpWaiting takes the expected packet for lost.
+func (c *conn) giveUpWaiting() {
+	c.narrow()
+	c.askAgain()
+}
+
 func (c *conn) askAgain() {
 	c.discardEarly()
-	c.refusing, c.missed, c.tolerance = true, c.expected, c.tolerance*3/4
+	c.refusing, c.missed = true, c.expected
 	c.owe(roce.NAKSequence)
 }
