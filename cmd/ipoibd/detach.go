@@ -26,8 +26,9 @@ const (
 	detachedFlag = "detached"
 	progressFd   = 3
 	confirmFd    = 4
-	// stopTimeout is how long a daemon that is given up has to tidy up.
-	stopTimeout = 3 * time.Second
+	// stopTimeout is how long a daemon that is given up has to tidy up, which
+	// may include giving the kernel its interface back.
+	stopTimeout = 8 * time.Second
 )
 
 // progress is one message from the daemon, with one field set.

@@ -117,6 +117,10 @@ func (r *Record) StepAside(own []netip.Prefix) error {
 	if err := netlink.LinkSetDown(kernel); err != nil {
 		return failure("set the kernel's "+r.Name+" down", err)
 	}
+	// A network manager sets any interface up, and this one would answer for our addresses.
+	if err := netlink.LinkSetARPOff(kernel); err != nil {
+		return failure("turn ARP off on the kernel's "+r.Name, err)
+	}
 	if err := flushAddresses(r.Index); err != nil {
 		return failure("take the addresses of "+r.Name, err)
 	}
@@ -150,10 +154,10 @@ func (r *Record) Furnish() error {
 
 // Refresh comes before the new interface is removed. It notes the addresses and
 // routes that it has now: one that has moved to another host must not come back, and
-// connections on one that was added should live. An interface that was down
-// goes back as it was.
+// connections on one that was added should live. If either interface is down,
+// and so has no routes, the kernel's goes back as it was.
 func (r *Record) Refresh() error {
-	if _, present := r.SubstituteName(); !present || !r.Up {
+	if ours := r.substitute(); ours == nil || ours.Attrs().Flags&net.FlagUp == 0 || !r.Up {
 		return nil
 	}
 	now, err := readConfig(r.Substitute)
@@ -171,11 +175,16 @@ func (r *Record) Refresh() error {
 
 // SubstituteName returns the present name of the furnished interface, if it is there.
 func (r *Record) SubstituteName() (name string, present bool) {
-	link, _ := netlink.LinkByIndex(r.Substitute)
-	if ours, ok := link.(*netlink.Tuntap); ok {
+	if ours := r.substitute(); ours != nil {
 		return ours.Name, true
 	}
 	return "", false
+}
+
+func (r *Record) substitute() *netlink.Tuntap {
+	link, _ := netlink.LinkByIndex(r.Substitute)
+	ours, _ := link.(*netlink.Tuntap)
+	return ours
 }
 
 // GiveBack returns the name, the addresses and the routes to the kernel's
@@ -190,6 +199,9 @@ func (r *Record) GiveBack() error {
 		if err := cmp.Or(netlink.LinkSetDown(kernel), netlink.LinkSetName(kernel, r.Name)); err != nil {
 			return fmt.Errorf("%w; mend that, and run `ipoibd down %s`", failure("rename "+kernel.Name+" back to "+r.Name, err), r.Name)
 		}
+	}
+	if err := netlink.LinkSetARPOn(kernel); err != nil {
+		return failure("turn ARP on for the kernel's "+r.Name, err)
 	}
 	if r.Up {
 		if err := netlink.LinkSetUp(kernel); err != nil {

@@ -132,6 +132,7 @@ func TestTakeOver(t *testing.T) {
 		t.Run("ThereAndBack", func(t *testing.T) {
 			wantPhrases(t, m.upInPlace(t, "--take-over"), "connected mode, MTU 9000", "iblab1", "ib1-kernel", "rdma_cm users of [10.0.0.2 fd00::2]")
 			wantAll(t, "link/none")
+			wantPhrases(t, m.ip(t, "link set ib1-kernel up\nlink show ib1-kernel"), "NOARP")
 			refused(t, "ib1 --take-over", "served by process")
 			m.run(t, "ipoibd down")
 			wantKernel(t)
