@@ -12,7 +12,8 @@ import (
 )
 
 // loopMemory is how long a packet that came back keeps its destination on the underlay,
-// and the warning in the status. If the route is still there then, the next one renews both.
+// and the warning in the status. If the route is still there then, the port's scout comes
+// back too, and renews both.
 const loopMemory = time.Minute
 
 // pinner is a port whose packets the host's routes can lead astray.

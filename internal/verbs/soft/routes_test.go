@@ -1,6 +1,7 @@
 package soft_test
 
 import (
+	"encoding/binary"
 	"net"
 	"net/netip"
 	"slices"
@@ -46,6 +47,51 @@ func TestAnAddressOnLoopbackFollowsTheRoutes(t *testing.T) {
 	b := newHost(t, d, openSocket(t, "fd00::3", underlay.Options{}), verbs.Config{})
 	b.port.Pin(a.addr, time.Now().Add(time.Hour))
 	passesAtOnce(t, d, b.address(t, a.path, a.QPN()), a, 0)
+}
+
+// A packet socket sees what takes the host's route to the far address.
+func TestAPinEndsOnlyWhenItsScoutStaysAway(t *testing.T) {
+	nstest.Enter(t)
+	ip(t, "link set lo up", "link add wire up type veth peer name void", "link set void up",
+		"address add 10.0.0.1/24 dev wire", "link add astray up type veth peer name end", "link set end up",
+		"route add 10.9.0.1 dev astray", "neighbour add 10.9.0.1 lladdr 2:0:0:0:0:9 dev astray")
+	link, err := underlay.Open("wire", underlay.Options{})
+	must(t, err)
+	defer link.Close()
+	astray, err := net.InterfaceByName("astray")
+	must(t, err)
+	tap, err := unix.Socket(unix.AF_PACKET, unix.SOCK_DGRAM|unix.SOCK_NONBLOCK, 0)
+	must(t, err)
+	defer unix.Close(tap)
+	all := binary.NativeEndian.Uint16([]byte{0, unix.ETH_P_ALL})
+	must(t, unix.Bind(tap, &unix.SockaddrLinklayer{Protocol: all, Ifindex: astray.Index}))
+
+	far, now := netip.MustParseAddr("10.9.0.1"), time.Now()
+	after := func(wait time.Duration, want ...int) {
+		t.Helper()
+		now = now.Add(wait)
+		_, err := link.Send([]underlay.Train{{To: far, From: netip.AddrPortFrom(link.Addr(), link.SourcePorts()[0]), Data: make([]byte, 100), Segment: 100}}, now)
+		must(t, err)
+		var got []int
+		packet := make([]byte, 1500)
+		for n, err := unix.Read(tap, packet); err == nil; n, err = unix.Read(tap, packet) {
+			if packet[0]>>4 == 4 {
+				got = append(got, n-28)
+			}
+		}
+		if !slices.Equal(got, want) {
+			t.Fatalf("payloads of %v bytes took the route, want %v", got, want)
+		}
+	}
+	const payload, scout = 100, 16
+	after(0, payload)
+	for range 2 {
+		link.Pin(far, now.Add(time.Minute))
+		after(30 * time.Second)
+		after(time.Hour, scout)
+		after(time.Second)
+	}
+	after(5*time.Second, payload)
 }
 
 func TestANamedUnderlayIsFollowedToANewAddress(t *testing.T) {

@@ -49,6 +49,7 @@ type Link interface {
 	SetTrafficClass(class uint8)
 	// Pin keeps packets for a host on the link's interface for a while, whatever
 	// routes say. Those for the interface's own subnets stay there anyway.
+	// Before it lets go, it sends one worthless packet by the host's route.
 	Pin(host netip.Addr, until time.Time)
 	// TakesTrains reports whether Send may be given trains of several packets.
 	TakesTrains() bool

@@ -2,16 +2,12 @@ package underlay
 
 import (
 	"errors"
-	"net/netip"
 	"time"
 
 	"golang.org/x/sys/unix"
 
 	"ipoibd/internal/stats"
 )
-
-// maxPins bounds the hosts that Pin remembers.
-const maxPins = 4096
 
 // Send takes the leading trains that leave by one socket.
 func (u *udp) Send(trains []Train, now time.Time) (int, error) {
@@ -46,14 +42,7 @@ func (u *udp) Send(trains []Train, now time.Time) (int, error) {
 // host may rightly be reached through another device.
 func (u *udp) wayOf(t *Train, now time.Time) way {
 	r := u.watcher.latest.Load()
-	return way{t.Flow(), r.pinnable && (r.onLink(t.To) || now.Before(u.pins[t.To]))}
-}
-
-func (u *udp) Pin(host netip.Addr, until time.Time) {
-	if len(u.pins) == maxPins {
-		clear(u.pins)
-	}
-	u.pins[host] = until
+	return way{t.Flow(), r.pinnable && (r.onLink(t.To) || u.pinned(t.To, now))}
 }
 
 func (u *udp) SetTrafficClass(class uint8) {

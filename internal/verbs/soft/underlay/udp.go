@@ -47,7 +47,7 @@ type udp struct {
 	files    [2]int
 
 	outlets     *outlets
-	pins        map[netip.Addr]time.Time
+	pins        map[netip.Addr]pin
 	takesTrains bool
 	sender      sender
 
@@ -84,7 +84,7 @@ func Open(underlay string, options Options) (Link, error) {
 func newUDP(options Options) *udp {
 	u := &udp{
 		counters: new(stats.Set),
-		unicast:  socket{fd: -1}, epoll: epoll{fd: -1}, pins: map[netip.Addr]time.Time{},
+		unicast:  socket{fd: -1}, epoll: epoll{fd: -1}, pins: map[netip.Addr]pin{},
 		groups: map[netip.Addr]*socket{}, groupsByFd: map[int32]*socket{},
 		inherited: inheritance{sockets: map[netip.Addr]int{}},
 	}
