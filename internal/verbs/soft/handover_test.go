@@ -79,6 +79,24 @@ func TestHandoverLosesNothing(t *testing.T) {
 	}
 }
 
+// A restart may come at any time, and the old program could not go on either.
+func TestAdoptNeedsNeitherTheUnderlaysNameNorItsAddress(t *testing.T) {
+	for _, c := range []struct{ prefix, underlay string }{{"10.0.0.", "wire"}, {"10.0.0.", "10.0.0.2"}, {"fd00::", "fd00::2"}} {
+		d, a, old := vethHosts(t, c.prefix)
+		files, qpn := socketsOf(t, old), old.QPN()
+		must(t, old.port.Close())
+		ip(t, "address flush dev wire", "link set wire down", "link set wire name cable up")
+		port, err := soft.Adopt(c.underlay, qpn, files)
+		must(t, err)
+		defer port.Close()
+		port.SetReceiving(true)
+		ip(t, "address add 10.0.0.2/24 dev cable", "address add fd00::2/64 nodad dev cable")
+		heir := newHost(t, d, port, verbs.Config{})
+		must(t, heir.Attach(heir.group))
+		reaches(t, d, a, heir)
+	}
+}
+
 func TestAdoptRefusesWrongSockets(t *testing.T) {
 	_, a, b := vethHosts(t, "10.0.0.")
 	must(t, b.Attach(b.group))

@@ -1,6 +1,8 @@
 package underlay
 
 import (
+	"cmp"
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -44,14 +46,27 @@ func (u *udp) adopt(underlay string, sockets []*os.File) error {
 	if u.unicast.fd < 0 {
 		return errors.New("the sockets to take over lack the one for unicast")
 	}
-	if underlay == "" {
-		return u.findLoopback()
-	}
-	addr, err := u.find(underlay)
-	if err == nil && !u.byName && addr != u.unicast.addr {
+	addr, err := netip.ParseAddr(underlay)
+	if err == nil && addr.WithZone("").Unmap() != u.unicast.addr {
 		return fmt.Errorf("the socket to take over is bound to %s, not to the underlay %s", u.unicast.addr, addr)
 	}
-	return err
+	u.name, u.byName = cmp.Or(underlay, "lo"), err != nil && underlay != ""
+	if u.index, err = notedDevice(u.unicast.fd); err != nil {
+		return fmt.Errorf("the socket to take over does not tell its interface: %w", err)
+	}
+	return nil
+}
+
+// noteDevice has a socket remember the device's index for Adopt, which could not look
+// it up: by then the device may have another name, or no address. The option steers
+// only what the socket sends, which is nothing. Its value is in network byte order.
+func noteDevice(fd, index int) {
+	_ = unix.SetsockoptInet4Addr(fd, unix.IPPROTO_IP, unix.IP_UNICAST_IF, [4]byte(binary.BigEndian.AppendUint32(nil, uint32(index))))
+}
+
+func notedDevice(fd int) (index int, err error) {
+	value, err := unix.GetsockoptInet4Addr(fd, unix.IPPROTO_IP, unix.IP_UNICAST_IF)
+	return int(binary.BigEndian.Uint32(value[:])), err
 }
 
 // duplicate avoids File.Fd, which may make the socket block in every process that has it.

@@ -43,6 +43,8 @@ func (m *socketMaker) openReceiver(addr netip.Addr, buffer int) (int, error) {
 			try(fd, unix.SOL_SOCKET, unix.SO_REUSEADDR, 1)
 			try(fd, unix.SOL_SOCKET, unix.SO_BINDTOIFINDEX, m.device.index)
 			try(fd, unix.IPPROTO_IP, unix.IP_MULTICAST_ALL, 0)
+		} else {
+			noteDevice(fd, m.device.index)
 		}
 		return nil
 	})
