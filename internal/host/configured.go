@@ -2,7 +2,9 @@ package host
 
 import (
 	"errors"
+	"maps"
 	"net/netip"
+	"slices"
 	"time"
 
 	"ipoibd/internal/when"
@@ -26,16 +28,20 @@ type Configured struct {
 	check uint64
 }
 
-// NewConfigured looks after the IPv6 ones among addresses that have been added.
+// NewConfigured looks after the IPv6 ones among addresses. The Stack's events tell
+// which are there: after a restart, some may be waiting to come back.
 func NewConfigured(addresses []netip.Prefix, control *Control, stack Watcher) *Configured {
 	c := &Configured{control: control, stack: stack, present: map[netip.Prefix]bool{}}
 	for _, prefix := range addresses {
 		if prefix.Addr().Is6() {
-			c.present[prefix] = true
+			c.present[prefix] = false
 		}
 	}
 	return c
 }
+
+// Addresses returns those that are still looked after.
+func (c *Configured) Addresses() []netip.Prefix { return slices.Collect(maps.Keys(c.present)) }
 
 // Handle takes one of the Stack's events.
 func (c *Configured) Handle(e *Event) {

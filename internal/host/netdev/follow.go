@@ -65,8 +65,8 @@ func (i *Interface) reopen(name string) error {
 		return failure("finding the moved interface", err)
 	}
 	w := &watcher{follows: true}
-	// A move resets the qdisc.
-	if err := errors.Join(i.prepareQueue(), w.open(i.configurer.index, &i.calls, i.wake)); err != nil {
+	// A move resets the qdisc and IPv6's settings.
+	if err := errors.Join(i.stopAutomaticLinkLocal(), i.prepareQueue(), w.open(i.configurer.index, &i.calls, i.wake)); err != nil {
 		w.close()
 		i.latest.left.Store(true) // so that the next reading tries again
 		return err
