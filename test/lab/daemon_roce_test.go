@@ -30,7 +30,7 @@ func TestDaemonOnRoCE(t *testing.T) {
 	checkTransports(t, Guest{Options: "--tap " + cable.netns + ":tap0"}.Run(t, func(t *testing.T) {
 		capture := guestRoot.background(t, "tcpdump -Z root --immediate-mode -U -s 256 -i eth0 -w /dev/shm/%s udp", wireFile)
 		capture.await(t, "listening on")
-		ours := daemonMachine(t, 2, "")
+		ours := daemonMachine(t, 2, "--set roce.traffic_class=104")
 		if port := ours.status(t).Port; port.Device != "rxe0" || port.GID != "::ffff:192.0.2.2" {
 			t.Errorf("chose the port %+v", port)
 		}
@@ -47,7 +47,20 @@ func TestDaemonOnRoCE(t *testing.T) {
 		t.Run("ChangedGID", func(t *testing.T) { testChangedGID(t, ours, embedded[ipoib.Connected]) })
 		capture.stop()
 		Shell(t, "cp /dev/shm/%s .", wireFile)
+		checkTrafficClass(t, 104)
 	}))
+}
+
+// checkTrafficClass looks at the datagrams and RC SENDs that the guest has sent. An ACK
+// has the class of the connection's opener.
+func checkTrafficClass(t *testing.T, class int) {
+	const sent = "src 192.0.2.2 and udp dst port 4791 and (udp[8] <= 4 or udp[8] == 0x64)"
+	count := func(relation string) string {
+		return Shell(t, "tcpdump -nr /dev/shm/%s '%s and ip[1] %s %d' 2>/dev/null | wc -l", wireFile, sent, relation, class)
+	}
+	if right, wrong := count("=="), count("!="); right == "0" || wrong != "0" {
+		t.Errorf("%s packets have traffic class %d, and %s another", right, class, wrong)
+	}
 }
 
 func startEmbedded(t *testing.T, cable *machine, machines map[ipoib.Mode]*machine) {
