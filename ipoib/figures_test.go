@@ -1,9 +1,11 @@
 package ipoib
 
 import (
+	"net/netip"
 	"testing"
 	"time"
 
+	"ipoibd/internal/host"
 	"ipoibd/internal/verbs/soft/fabric"
 )
 
@@ -61,4 +63,17 @@ func TestSizeIsSuspectedOnlyWhileSmallPacketsPass(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestASubnetBroadcastIsNotAPeersTraffic(t *testing.T) {
+	simulate(t, 1, func(w *world) {
+		a, b := w.pair(connected, asIs)
+		before, heard := b.onlyPeer(), b.count("rx_ud_packets")
+		a.host.nextHop = func(host.Flow, time.Time) host.Hop { return host.Hop{Kind: host.Broadcast} }
+		a.send(&node{ip: netip.MustParseAddr("172.16.255.255")}, 100, false)
+		w.run(time.Second)
+		if p := b.onlyPeer(); b.count("rx_ud_packets") != heard+1 || p.RxPackets != before.RxPackets || p.RxTransport != before.RxTransport {
+			w.t.Errorf("%d broadcasts made %+v of %+v", b.count("rx_ud_packets")-heard, p, before)
+		}
+	})
 }

@@ -1,8 +1,6 @@
 package link
 
 import (
-	"encoding/binary"
-	"math"
 	"time"
 
 	"ipoibd/cm"
@@ -75,7 +73,7 @@ func (l *Link) deliverIP(kind wire.EtherType, payload []byte, from *verbs.Packet
 		return l.deliverMessage(kind, payload, from, now)
 	}
 	l.subnet.noteArrival(payload, from, now)
-	counts := isUnicastData(payload)
+	counts := !from.ToGroup && !isND(payload)
 	if !l.holdFragment(kind, payload, from, now) && !l.host.Deliver(kind, payload, packet.Offload{}, from, now) {
 		return false
 	}
@@ -99,16 +97,9 @@ func (l *Link) deliverMessage(kind wire.EtherType, payload []byte, from *verbs.P
 	return true
 }
 
-// isUnicastData leaves out groups and neighbour discovery, which use UD in any mode.
-// ip has yet to be checked.
-func isUnicastData(ip []byte) bool {
-	const ipv4HeaderLen, ipv4Dst, ipv6Dst = 20, 16, 24
-	if len(ip) >= ipv4HeaderLen && ip[0]>>4 == 4 {
-		dst := binary.BigEndian.Uint32(ip[ipv4Dst:])
-		return dst>>28 != 0xe && dst != math.MaxUint32
-	}
-	return len(ip) >= packet.IPv6HeaderLen && ip[ipv6Dst] != 0xff && !wire.IsND(ip)
-}
+// isND takes a packet that has yet to be checked. Neighbour discovery uses UD in any
+// mode, so it says nothing of a peer's transport.
+func isND(ip []byte) bool { return len(ip) >= packet.IPv6HeaderLen && wire.IsND(ip) }
 
 // deliverCM ignores requests while the link is down or closing. A refusal would
 // make the peer settle on UD, and lower its path MTU.
