@@ -1,6 +1,11 @@
 package ipoib
 
-import "ipoibd/internal/peer"
+import (
+	"slices"
+	"time"
+
+	"ipoibd/internal/peer"
+)
 
 func addFigures(s *PeerStatus, f *peer.Figures) {
 	s.TxPackets, s.TxBytes, s.RxPackets, s.RxBytes = f.TxPackets, f.TxBytes, f.RxPackets, f.RxBytes
@@ -14,4 +19,21 @@ func addFigures(s *PeerStatus, f *peer.Figures) {
 	if f.LastFailure != nil {
 		s.LastFailure, s.LastFailureAt = f.LastFailure.Error(), f.LastFailureAt
 	}
+}
+
+func (e *engine) lostPeers(now time.Time) (rows []peerRow) {
+	for _, n := range e.side.Lost(now) {
+		rows = append(rows, peerRow{ip: n.IP, lostAt: n.At, Info: e.link.Describe(n.Station)})
+	}
+	return rows
+}
+
+// lostStatuses leaves out a station that is still a peer under another address.
+func lostStatuses(rows []peerRow, peers []PeerStatus) []PeerStatus {
+	if len(rows) == 0 {
+		return nil
+	}
+	return slices.DeleteFunc(peerStatuses(rows), func(lost PeerStatus) bool {
+		return slices.ContainsFunc(peers, func(p PeerStatus) bool { return p.LinkAddress == lost.LinkAddress })
+	})
 }

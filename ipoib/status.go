@@ -23,11 +23,13 @@ func (i *Interface) Status() (Status, error) {
 	addresses := newTableCopy(&i.sizes.addresses, func(e *engine) walk.Pages[neigh.AddressInfo] { return e.side.Addresses() })
 	groups := newTableCopy(&i.sizes.groups, func(e *engine) walk.Pages[ud.Group] { return e.link.Groups() })
 	peers := copyPeers(&i.sizes.peers)
-	err := i.do(hostRead(), addresses.step, groups.step, peers.step, once(func(e *engine, _ time.Time) { s = e.summary() }))
+	var lost []peerRow
+	err := i.do(hostRead(), addresses.step, groups.step, peers.step, once(func(e *engine, now time.Time) { s, lost = e.summary(), e.lostPeers(now) }))
 	if err != nil {
 		return Status{}, err
 	}
 	s.Addresses, s.Groups, s.Peers = addressStatuses(addresses.rows()), groupStatuses(groups.rows()), peerStatuses(peers.rows())
+	s.LostPeers = lostStatuses(lost, s.Peers)
 	return s, nil
 }
 
@@ -134,7 +136,7 @@ func peerStatuses(rows []peerRow) []PeerStatus {
 		}
 		status := PeerStatus{
 			LinkAddress: row.Station.String(), MAC: macText(row.mac), Addresses: []netip.Addr{row.ip}, Transport: "UD", MTU: row.MTU,
-			Reason: row.Reason(), Ipoibd: row.Station.IsIpoibd(), QueuedBytes: row.QueuedBytes,
+			Reason: row.Reason(), Ipoibd: row.Station.IsIpoibd(), QueuedBytes: row.QueuedBytes, LostAt: row.lostAt,
 		}
 		if row.OnRC {
 			status.Transport = "RC"

@@ -55,8 +55,9 @@ func (c *tableCopy[R]) rows() []R {
 
 // peerRow is one neighbour, and what the link knows of its station.
 type peerRow struct {
-	ip  netip.Addr
-	mac wire.MAC
+	ip     netip.Addr
+	mac    wire.MAC
+	lostAt time.Time
 	peer.Info
 }
 
@@ -67,7 +68,7 @@ func copyPeers(size *atomic.Int64) *tableCopy[peerRow] {
 		return func(page []peerRow, limit int) ([]peerRow, bool) {
 			neighbours, more := next(neighbours, limit)
 			for _, n := range neighbours {
-				page = append(page, peerRow{n.IP, e.standIn(n.Station.ID), e.link.Describe(n.Station)})
+				page = append(page, peerRow{ip: n.IP, mac: e.standIn(n.Station.ID), Info: e.link.Describe(n.Station)})
 			}
 			return page, more
 		}

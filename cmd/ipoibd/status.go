@@ -52,10 +52,8 @@ func status(c *cli.Context) error {
 		if err != nil {
 			return err
 		}
-		if c.IsSet("peer") {
-			if keepPeer(&s, c.String("peer")); len(s.Peers) == 0 {
-				continue
-			}
+		if c.IsSet("peer") && !keepPeer(&s, c.String("peer")) {
+			continue
 		}
 		if c.Bool("json") {
 			return printJSON(c, s)

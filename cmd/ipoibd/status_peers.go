@@ -12,22 +12,34 @@ import (
 	"ipoibd/ipoib"
 )
 
-// keepPeer drops all peers from s but the one with an IP address, link address or stand-in MAC.
-func keepPeer(s *control.Status, address string) {
+// keepPeer drops all peers from s but the one with an IP address, link address or stand-in MAC,
+// and reports whether there is one.
+func keepPeer(s *control.Status, address string) bool {
 	ip, _ := netip.ParseAddr(address)
-	s.Peers = slices.DeleteFunc(s.Peers, func(p ipoib.PeerStatus) bool {
+	other := func(p ipoib.PeerStatus) bool {
 		return !slices.Contains(p.Addresses, ip.WithZone("").Unmap()) && !strings.EqualFold(address, p.LinkAddress) && !strings.EqualFold(address, p.MAC)
-	})
+	}
+	s.Peers, s.LostPeers = slices.DeleteFunc(s.Peers, other), slices.DeleteFunc(s.LostPeers, other)
+	return len(s.Peers)+len(s.LostPeers) > 0
+}
+
+// wayOut is a peer's transport, or says that it has none.
+func wayOut(p *ipoib.PeerStatus) string {
+	if !p.LostAt.IsZero() {
+		return "-"
+	}
+	return p.Transport
 }
 
 func printPeers(t table, s *control.Status) {
 	t.row()
-	if len(s.Peers) == 0 {
+	peers := slices.Concat(s.Peers, s.LostPeers)
+	if len(peers) == 0 {
 		t.row("Peers: none")
 		return
 	}
 	t.row("Peers:")
-	for _, p := range s.Peers {
+	for _, p := range peers {
 		remarks := []string{cmp.Or(joined(p.Addresses), "no address")}
 		if p.QueuedBytes > 0 {
 			remarks = append(remarks, fmt.Sprintf("%d bytes queued", p.QueuedBytes))
@@ -35,7 +47,7 @@ func printPeers(t table, s *control.Status) {
 		if p.Ipoibd {
 			remarks = append(remarks, "runs ipoibd")
 		}
-		t.row("  "+p.Transport, fmt.Sprintf("MTU %d", p.MTU), strings.Join(remarks, "; "))
+		t.row("  "+wayOut(&p), fmt.Sprintf("MTU %d", p.MTU), strings.Join(remarks, "; "))
 		for _, detail := range peerDetails(s, &p) {
 			t.row("", "", detail)
 		}
@@ -50,11 +62,14 @@ func peerDetails(s *control.Status, p *ipoib.PeerStatus) []string {
 		}
 	}
 	add(p.MAC != "", "stand-in MAC %s", p.MAC)
-	add(p.TxPackets > 0, "sent %s, now over %s", volume(p.TxBytes, p.TxPackets), p.Transport)
+	lost := !p.LostAt.IsZero()
+	add(lost, "stopped answering, and was given up %s ago", time.Since(p.LostAt).Round(time.Second))
+	add(p.TxPackets > 0 && lost, "sent %s", volume(p.TxBytes, p.TxPackets))
+	add(p.TxPackets > 0 && !lost, "sent %s, now over %s", volume(p.TxBytes, p.TxPackets), p.Transport)
 	add(p.RxTransport != "", "received %s, the last over %s", volume(p.RxBytes, p.RxPackets), p.RxTransport)
 	add(p.Drops+p.Retransmits > 0, "%d dropped, %d retransmitted", p.Drops, p.Retransmits)
 	add(p.Reason != "" && p.Transport == "RC", "on RC: %s", p.Reason)
-	add(p.Reason != "" && p.Transport != "RC", "not on RC: %s", p.Reason)
+	add(p.Reason != "" && p.Transport != "RC" && !lost, "not on RC: %s", p.Reason)
 	add(p.LastFailure != "", "last failure, %s ago: %s", time.Since(p.LastFailureAt).Round(time.Second), p.LastFailure)
 	add(p.SuspectSize, "%s", probeAdvice(s, p))
 	return details

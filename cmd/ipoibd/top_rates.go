@@ -47,7 +47,7 @@ func (m *rateMeter) take(s *control.Status, now time.Time) *rates {
 	}
 	r := &rates{Name: s.Name, Time: now, Peers: []peerRates{}, status: s}
 	peers := map[string]ipoib.PeerStatus{}
-	for _, p := range s.Peers {
+	for _, p := range slices.Concat(s.Peers, s.LostPeers) {
 		// The flags that lead a link address can change.
 		key := p.LinkAddress[min(len("80:"), len(p.LinkAddress)):]
 		old := m.peers[key]
@@ -89,8 +89,11 @@ func (r *rates) lines(width, height int) []string {
 	}
 	body := []string{row("PEER", "OUT", "IN", "TX BIT/S", "RX BIT/S", "TX PK/S", "RX PK/S", "DROPS", "RETX")}
 	for _, p := range shown {
-		line := row(peerName(&p.PeerStatus), p.Transport, cmp.Or(p.RxTransport, "-"), scaled(p.TxBitRate, ""), scaled(p.RxBitRate, ""),
+		line := row(peerName(&p.PeerStatus), wayOut(&p.PeerStatus), cmp.Or(p.RxTransport, "-"), scaled(p.TxBitRate, ""), scaled(p.RxBitRate, ""),
 			scaled(p.TxPacketRate, ""), scaled(p.RxPacketRate, ""), scaled(float64(p.Drops), ""), scaled(float64(p.Retransmits), ""))
+		if !p.LostAt.IsZero() {
+			line += " (lost)"
+		}
 		body = append(body, strings.TrimRight(line+" "+p.LastFailure, " "))
 	}
 
@@ -116,7 +119,7 @@ func (r *rates) summary() []string {
 		}
 	}
 	lines := []string{
-		fmt.Sprintf("%s  %s, MTU %d; peers: %d, on RC: %d", r.Time.Format(time.TimeOnly), headline(s), s.MTU, len(r.Peers), onRC),
+		fmt.Sprintf("%s  %s, MTU %d; peers: %d, on RC: %d", r.Time.Format(time.TimeOnly), headline(s), s.MTU, len(s.Peers), onRC),
 		fmt.Sprintf("Unicast: sending %sbit/s, receiving %sbit/s. Packets lost in all: %d", scaled(tx, " "), scaled(rx, " "), stats.Lost(s.Drops)),
 	}
 	if _, counts := s.Counters["tx_super_packets"]; !counts && s.Counters != nil {

@@ -79,3 +79,18 @@ func TestScaled(t *testing.T) {
 		}
 	}
 }
+
+func TestALostPeerIsShown(t *testing.T) {
+	s := crowd(1)
+	s.Peers, s.LostPeers = s.Peers[:1], s.Peers[1:2]
+	s.LostPeers[0].LostAt = time.Now()
+	if text := strings.Join(new(rateMeter).take(s, time.Now()).lines(0, 0), "\n"); strings.Count(text, "(lost)") != 1 {
+		t.Errorf("want one lost peer in\n%s", text)
+	}
+	if !keepPeer(s, s.LostPeers[0].Addresses[0].String()) || len(s.Peers) != 0 {
+		t.Fatalf("--peer kept %+v and %+v", s.Peers, s.LostPeers)
+	}
+	if text := strings.Join(peerDetails(s, &s.LostPeers[0]), "\n"); !strings.Contains(text, "stopped answering") || strings.Contains(text, "now over") {
+		t.Errorf("status shows\n%s", text)
+	}
+}

@@ -36,6 +36,8 @@ type Status struct {
 	Addresses []AddressStatus `json:"addresses"`
 	Groups    []GroupStatus   `json:"groups"`
 	Peers     []PeerStatus    `json:"peers"`
+	// LostPeers have left Peers in the last minutes, since they stopped answering.
+	LostPeers []PeerStatus `json:"lost_peers,omitempty"`
 
 	Neighbours int `json:"neighbours"`
 	// QueuePairs counts the UD queue pair and all connections.
@@ -112,6 +114,8 @@ type PeerStatus struct {
 	// SuspectSize says that a connection failed while small packets passed, as
 	// when the path drops large ones.
 	SuspectSize bool `json:"suspect_size,omitempty"`
+	// LostAt is when one of Status.LostPeers was given up.
+	LostAt time.Time `json:"lost_at,omitzero"`
 }
 
 // Switch is the outcome of a change of mode.

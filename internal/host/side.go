@@ -56,6 +56,9 @@ type Directory interface {
 	// NeighbourCount counts the neighbours, resolved or not.
 	NeighbourCount() int
 	Neighbours() walk.Pages[neigh.Neighbour]
+	// Lost lists a bounded number of neighbours that Neighbours has lately dropped for
+	// their silence.
+	Lost(now time.Time) []neigh.Lost
 	Addresses() walk.Pages[neigh.AddressInfo]
 }
 

@@ -129,7 +129,9 @@ func (t *Table) expire(e *entry, now time.Time) {
 		t.ask(e, e.asked < unicastProbes, t.policy.RetransTime/2, now)
 	default:
 		t.cfg.Log.Debug("neighbour does not answer", "ip", e.ip)
-		t.remove(e)
+		if t.remove(e); e.state == probe {
+			t.losses.Add(Neighbour{e.ip, e.station}, now)
+		}
 		e.waiting.Each(func(p packet.Packet) {
 			t.cfg.Stats.Drop(stats.DropUnreachable)
 			t.cfg.Unreachable(p)
@@ -178,7 +180,9 @@ func (t *Table) learn(ip netip.Addr, station wire.Station, proof evidence, now t
 		return
 	}
 	moved := e.station.ID != station.ID
-	if moved && e.state != incomplete {
+	if e.state == incomplete {
+		t.losses.Found(ip)
+	} else if moved {
 		t.cfg.Log.Debug("neighbour moved", "ip", ip, "to", station.ID)
 	}
 	e.station = station

@@ -64,6 +64,7 @@ type Table struct {
 	incomplete, stale  walk.List[*entry]
 	flushing, clearing walk.Cursor[*entry]
 	doubts
+	losses Losses
 
 	own     addresses
 	anycast map[netip.Addr]bool
@@ -140,7 +141,10 @@ func (t *Table) Len() int { return len(t.entries) }
 
 // Flush forgets every resolved neighbour, over the next ticks. Those that packets
 // wait for stay.
-func (t *Table) Flush() { t.flushing.Start(&t.all) }
+func (t *Table) Flush() {
+	t.losses = Losses{}
+	t.flushing.Start(&t.all)
+}
 
 // Flushing reports whether Flush or Stop has entries left to visit.
 func (t *Table) Flushing() bool { return t.flushing.Active() || t.clearing.Active() }

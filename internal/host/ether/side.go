@@ -183,6 +183,7 @@ func (s *side) IsOwn(ip netip.Addr) bool                  { return s.claims.byIP
 func (s *side) Resolve(ip netip.Addr, now time.Time) bool { return s.questions.ask(ip, now) }
 func (s *side) NeighbourCount() int                       { return len(s.stations.byIP) }
 func (s *side) Neighbours() walk.Pages[neigh.Neighbour]   { return s.stations.pages() }
+func (s *side) Lost(now time.Time) []neigh.Lost           { return s.stations.losses.Recent(now) }
 func (s *side) Addresses() walk.Pages[neigh.AddressInfo]  { return s.claims.pages() }
 
 // overdue returns the time up to which timers have run out: all have, once the

@@ -163,6 +163,20 @@ func TestASuspectIsAskedForAndTheHostToldOfItsSuccessor(t *testing.T) {
 	}
 }
 
+func TestASilentSuspectIsLostUntilItAnswers(t *testing.T) {
+	r, peer := newRig(t), numbered(2)
+	standIn := r.answer(peer, ipOf(2))
+	r.Suspect(peer.ID, r.now)
+	r.send(standIn, wire.TypeIPv4, datagramTo(ipOf(2)))
+	r.run(5 * time.Second)
+	if lost := r.Lost(r.now); len(lost) != 1 || lost[0].IP != ipOf(2) || lost[0].Station != peer {
+		t.Errorf("lost %+v", lost)
+	}
+	if r.answer(peer, ipOf(2)); len(r.Lost(r.now)) != 0 {
+		t.Error("it is lost though it has answered")
+	}
+}
+
 func TestAFloodOfStationsEvictsNoLiveOne(t *testing.T) {
 	const limit, live = 64, 48
 	r := newRig(t)

@@ -34,6 +34,7 @@ type stations struct {
 	neighbours walk.List[*neighbour]
 	timers     when.Queue[*neighbour]
 	flushing   walk.Cursor[*neighbour]
+	losses     neigh.Losses
 }
 
 type station struct {
@@ -133,6 +134,7 @@ func (t *stations) locate(ip netip.Addr, s *station, now time.Time) {
 		}
 		n = &neighbour{ip: ip}
 		t.byIP[ip] = n
+		t.losses.Found(ip)
 		t.neighbours.PushBack(&n.listed, n)
 	}
 	if n.station != s {
@@ -158,7 +160,10 @@ func (t *stations) forget(n *neighbour) {
 }
 
 // flush forgets every IP address, over the next ticks.
-func (t *stations) flush() { t.flushing.Start(&t.neighbours) }
+func (t *stations) flush() {
+	t.losses = neigh.Losses{}
+	t.flushing.Start(&t.neighbours)
+}
 
 func (t *stations) pages() walk.Pages[neigh.Neighbour] {
 	return walk.Copy(&t.neighbours, func(n *neighbour) (neigh.Neighbour, bool) {

@@ -125,4 +125,5 @@ func (s *side) Forget()                                   { s.neighbours.Flush()
 func (s *side) Forgetting() bool                          { return s.neighbours.Flushing() }
 func (s *side) NeighbourCount() int                       { return s.neighbours.Len() }
 func (s *side) Neighbours() walk.Pages[neigh.Neighbour]   { return s.neighbours.Neighbours() }
+func (s *side) Lost(now time.Time) []neigh.Lost           { return s.neighbours.Lost(now) }
 func (s *side) Addresses() walk.Pages[neigh.AddressInfo]  { return s.neighbours.Addresses() }
