@@ -33,6 +33,7 @@ type reporter interface {
 // serve runs a daemon until it is stopped, or its interface ends. A timeout of
 // zero waits for the link for ever.
 func serve(ctx context.Context, options daemon.Options, timeout time.Duration, r reporter) (err error) {
+	avoidHugePages()
 	ctx, requests, stop := catchSignals(ctx)
 	defer stop()
 	d, err := daemon.Start(options)
@@ -63,6 +64,7 @@ func serve(ctx context.Context, options daemon.Options, timeout time.Duration, r
 
 // serveResumed is serve for the program that `ipoibd restart` has put in a daemon's place.
 func serveResumed(ctx context.Context, name, version string, detached bool) (err error) {
+	avoidHugePages()
 	ctx, requests, stop := catchSignals(ctx)
 	defer stop()
 	log := daemon.NewLog(name)
