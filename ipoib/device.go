@@ -14,15 +14,15 @@ type kernelDevice struct {
 }
 
 // open makes or adopts the device, in the calling thread's namespace.
-func (k *kernelDevice) open(c *Config, counters *stats.Set) (err error) {
-	existed, marked := tun.Exists(c.Name)
-	if k.device, err = tun.OpenWith(c.Name, tun.Options{Ethernet: c.Ethernet, Adopt: existed}, counters); err != nil {
+func (k *kernelDevice) open(c *Config, name string, counters *stats.Set) (err error) {
+	existed, marked := tun.Exists(name)
+	if k.device, err = tun.OpenWith(name, tun.Options{Ethernet: c.Ethernet, Adopt: existed}, counters); err != nil {
 		return err
 	}
 	// A start that fails leaves things as it found them.
 	k.created, k.ours, k.remove = !existed, marked || !existed, !existed
 	if c.Persist && !existed {
-		if err = k.device.Persist(c.Name); err != nil {
+		if err = k.device.Persist(name); err != nil {
 			_ = k.device.Close() // The first error says more.
 			*k = kernelDevice{}
 		}

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"net/netip"
 	"os"
 	"time"
 
@@ -50,6 +51,8 @@ type handoverState struct {
 	// QPN is the embedded adapter's. A real one's ends with its process.
 	QPN  wire.QPN `json:"qpn,omitempty"`
 	Side []byte   `json:"side,omitempty"`
+	// Addresses are the configured ones that are to come back when the kernel drops them.
+	Addresses []netip.Prefix `json:"addresses,omitempty"`
 }
 
 // changeover is the engine's part in both ends of a hand-over.
@@ -138,7 +141,7 @@ func (e *engine) handOver(namespace *os.File, replace func(Handover) error) erro
 		}
 	}()
 
-	state := handoverState{MTU: e.control.State().MTU, Ours: e.kernel.ours}
+	state := handoverState{MTU: e.control.State().MTU, Ours: e.kernel.ours, Addresses: e.configured.Addresses()}
 	if port, embedded := e.port.(*soft.Port); embedded {
 		sockets, err := port.Sockets()
 		if err != nil {

@@ -30,7 +30,7 @@ func Resume(c Config, h Handover) (*Interface, error) {
 	if json.Unmarshal(h.State, &from.handoverState) != nil || len(h.Files) < firstSocket || c.TUN != nil {
 		return nil, errors.New("what was handed over is not a kernel interface of ipoibd's")
 	}
-	c.Settings = &h.Settings
+	c.Settings, c.Addresses = &h.Settings, from.Addresses
 	i, err := open(c, from)
 	if err != nil {
 		return nil, err

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"strings"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
@@ -11,9 +12,9 @@ import (
 	"ipoibd/internal/stats"
 )
 
-// mark is the alias of a device that Persist has made to last. It tells ours from
-// those of a network manager, which are not ours to remove.
-const mark = "ipoibd"
+// mark begins the alias of a device that Persist has made to last, and its name at that
+// time follows. It tells ours from those of a network manager, which are not ours to remove.
+const mark = "ipoibd "
 
 // find returns the TUN or TAP of this name in the calling thread's namespace, or nil.
 func find(name string) *netlink.Tuntap {
@@ -28,14 +29,29 @@ func find(name string) *netlink.Tuntap {
 // name, and whether Persist made it last.
 func Exists(name string) (exists, ours bool) {
 	found := find(name)
-	return found != nil, found != nil && found.Alias == mark
+	return found != nil, found != nil && strings.HasPrefix(found.Alias, mark)
+}
+
+// PresentName returns the name itself, unless no interface has it and a device that
+// Persist made last under it has been renamed.
+func PresentName(name string) string {
+	if _, err := netlink.LinkByName(name); err == nil {
+		return name
+	}
+	links, _ := netlink.LinkList() // LinkByAlias changes the library's shared handle.
+	for _, link := range links {
+		if link.Attrs().Alias == mark+name {
+			return link.Attrs().Name
+		}
+	}
+	return name
 }
 
 // Persistent names the devices in the calling thread's namespace that Persist made last.
 func Persistent() (names []string) {
 	links, _ := netlink.LinkList()
 	for _, link := range links {
-		if found, ok := link.(*netlink.Tuntap); ok && found.Alias == mark {
+		if found, ok := link.(*netlink.Tuntap); ok && strings.HasPrefix(found.Alias, mark) {
 			names = append(names, found.Name)
 		}
 	}
@@ -67,7 +83,7 @@ func (d *Device) adopt(found *netlink.Tuntap, kind uint16) error {
 // any user may attach to an idle device that has none. The calling thread must be
 // in the device's namespace.
 func (d *Device) Persist(name string) error {
-	err := netlink.LinkSetAlias(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Name: name}}, mark)
+	err := netlink.LinkSetAlias(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Name: name}}, mark+name)
 	if err == nil {
 		err = unix.IoctlSetInt(d.fd, unix.TUNSETOWNER, os.Geteuid())
 	}

@@ -25,7 +25,7 @@ type origin struct {
 func findOrigin(name, namespace string, takeOver bool) (origin, error) {
 	o := origin{name: name, netns: namespace}
 	err := netns.Do(namespace, func() (err error) {
-		o.adopted, _ = tun.Exists(name)
+		o.adopted, _ = tun.Exists(tun.PresentName(name))
 		if o.kernel, err = takeover.Find(name); err != nil {
 			return err
 		}
@@ -33,7 +33,7 @@ func findOrigin(name, namespace string, takeOver bool) (origin, error) {
 			o.kernel = nil
 		}
 		if o.kernel != nil {
-			if renamed, present := o.kernel.SubstituteName(); present && !o.adopted {
+			if renamed, present := o.kernel.SubstituteName(); present && renamed != name {
 				return fmt.Errorf("%s was taken over, and is now named %s: use that name, or run `ipoibd down %[2]s`", name, renamed)
 			}
 		} else if takeOver {

@@ -49,6 +49,27 @@ func TestCommandsKnowARenamedInterface(t *testing.T) {
 	eventually(t, func() error { return expect(a.try("ipoibd status ibp1s0").failure() != nil, "ibp1s0 is still known") })
 }
 
+// A unit starts the next daemon by the first name. A second device would have the same
+// addresses, and the dead one's routes would win.
+func TestARenamedDeviceIsAdoptedAfterACrash(t *testing.T) {
+	t.Parallel()
+	a, b := twoHosts(t, jumbo)
+	b.up()
+	d := a.up("--set persist=1")
+	a.run("ip link set ib0 down")
+	a.run("ip link set ib0 name ibp1s0 up")
+	d.kill()
+	a.try("ipoibd up ib0 --underlay eth0 --set persist=1 --set metrics.listen=192.0.2.99:1").refused(exitFailed, "metrics")
+	must(t, expect(a.link("ibp1s0") != nil, "a start that failed has removed the device"))
+
+	a.up("--set persist=1")
+	must(t, expect(a.link("ib0") == nil, "there is a second device"))
+	a.awaitName("ibp1s0")
+	eventually(t, a.reaches(b.ip4))
+	a.run("ipoibd down ib0")
+	must(t, expect(a.link("ibp1s0") == nil, "the device outlived `down`"))
+}
+
 // These are the steps of CNI's host-device plugin, in and out again.
 func TestAMovedInterfaceGoesOnWorking(t *testing.T) {
 	inBothModes(t, func(t *testing.T, mode ipoib.Mode) {
@@ -64,8 +85,9 @@ func TestAMovedInterfaceGoesOnWorking(t *testing.T) {
 		for _, ip := range pod.ips() {
 			pod.addAddress("net1", ip)
 		}
-		pod.run("ip link set net1 up")
 		pod.awaitName("net1")
+		pod.run("ip link set net1 up")
+		pod.mentions(pod.run("ip -details link show net1"), "addrgenmode none")
 		a.awaitName("net1")
 		for _, ip := range pod.ips() {
 			eventually(t, b.reaches(ip))
@@ -141,6 +163,11 @@ func TestConfiguredAddressesComeBack(t *testing.T) {
 		"a small MTU":  func(on int) { a.run("ipoibd sysctl", []string{"mtu=0", "mtu=409"}[on]) },
 		"ip link down": func(on int) { a.run("ip link set ib0", []string{"up", "down"}[on]) },
 		"disable_ipv6": func(on int) { a.sysctl("net/ipv6/conf/ib0/disable_ipv6", fmt.Sprint(on)) },
+		"a restart while it is down": func(on int) {
+			if a.run("ip link set ib0", []string{"up", "down"}[on]); on == 1 {
+				a.run("ipoibd restart")
+			}
+		},
 	} {
 		if interrupt(1); a.hasAddress(a.ip6) {
 			t.Fatalf("the kernel kept the address through %s", name)
