@@ -42,6 +42,10 @@ func TestDaemonOnRoCE(t *testing.T) {
 				})
 			}
 		}
+		// Where the modes differ, TCP has datagram mode's MSS and one direction is on RC.
+		if c := ours.status(t).Counters; c["tx_super_packets"] == 0 || c["rx_super_packets"] == 0 {
+			t.Errorf("%d super-packets left whole, and %d came whole", c["tx_super_packets"], c["rx_super_packets"])
+		}
 		wantPhrases(t, ours.run(t, "ipoibd probe --rdma %s", embedded[ipoib.Datagram].v4), "read back as written")
 		comparePorts(t, "rxe0")
 		t.Run("ChangedGID", func(t *testing.T) { testChangedGID(t, ours, embedded[ipoib.Connected]) })
