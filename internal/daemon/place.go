@@ -9,6 +9,7 @@ import (
 
 	"ipoibd/internal/control"
 	"ipoibd/internal/netns"
+	"ipoibd/internal/netns/holders"
 )
 
 // holderCheck is how often the daemon looks whether a container has ended.
@@ -18,11 +19,11 @@ const holderCheck = 500 * time.Millisecond
 // has, and ends the interface with its network namespace.
 type place struct {
 	daemon *Daemon
-	home   netns.ID // the daemon's own
+	home   holders.ID // the daemon's own
 	// name and label, which is the namespace's, are for other goroutines too.
 	name, label atomic.Pointer[string]
 
-	namespace netns.ID
+	namespace holders.ID
 	// holder is what was last seen to keep the namespace alive. It is empty where
 	// the namespace is not expected to end.
 	holder         string
@@ -33,7 +34,7 @@ type place struct {
 }
 
 func newPlace(d *Daemon) *place {
-	p := &place{daemon: d, home: netns.CurrentID(), quit: make(chan struct{})}
+	p := &place{daemon: d, home: holders.CurrentID(), quit: make(chan struct{})}
 	p.name.Store(&d.config.Name)
 	p.label.Store(&d.config.Netns)
 	return p
@@ -102,8 +103,8 @@ func (p *place) update() error {
 		return err
 	}
 	defer file.Close()
-	var now netns.ID
-	if err := netns.In(file, func() error { now = netns.CurrentID(); return nil }); err != nil {
+	var now holders.ID
+	if err := netns.In(file, func() error { now = holders.CurrentID(); return nil }); err != nil {
 		return err
 	}
 	first, moved, renamed := p.sockets == nil, !now.Is(p.namespace), name != d.name()
@@ -133,7 +134,7 @@ func (p *place) relabel() {
 
 // firstHolder leaves out the namespace that the daemon was born into, such as the
 // host's, unless that has a name in `ip netns`.
-func (p *place) firstHolder(namespace netns.ID) string {
+func (p *place) firstHolder(namespace holders.ID) string {
 	if namespace.Is(p.home) && (p.sockets != nil || namespace.Inherited()) {
 		return namespace.Name()
 	}

@@ -12,8 +12,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// folder is where `ip netns` keeps its names.
-const folder = "/var/run/netns/"
+// Folder is where `ip netns` keeps its names.
+const Folder = "/var/run/netns/"
 
 // Do runs do in a network namespace, given by its name in `ip netns` or by a
 // path. The empty name means the caller's own.
@@ -23,7 +23,7 @@ func Do(name string, do func() error) error {
 	}
 	path := name
 	if !strings.Contains(name, "/") {
-		path = folder + name
+		path = Folder + name
 	}
 	// O_NONBLOCK, because a mistaken path may be a pipe's.
 	target, err := unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC|unix.O_NONBLOCK, 0)

@@ -1,4 +1,5 @@
-package netns
+// Package holders tells network namespaces apart, and finds what keeps one alive.
+package holders
 
 import (
 	"bytes"
@@ -8,6 +9,8 @@ import (
 	"strings"
 
 	"github.com/prometheus/procfs"
+
+	"ipoibd/internal/netns"
 )
 
 // ID identifies a namespace without holding it open. The zero ID is the same as
@@ -40,7 +43,7 @@ func (id ID) String() string {
 }
 
 // Name returns the path of a name that the namespace has in `ip netns`, if any.
-func (id ID) Name() string { return id.firstOf(folder + "*") }
+func (id ID) Name() string { return id.firstOf(netns.Folder + "*") }
 
 // Holder returns a path that stands for something that keeps the namespace alive:
 // a mount, another program's thread, or its open file. It is empty if there is
@@ -94,7 +97,7 @@ func statOf(pid int) (procfs.ProcStat, error) {
 
 // mounts lists where the namespace is mounted, for us and for the first process.
 func (id ID) mounts() []string {
-	paths := []string{folder + "*"}
+	paths := []string{netns.Folder + "*"}
 	for pid, root := range map[int]string{os.Getpid(): "", 1: "/proc/1/root"} {
 		mounts, _ := procfs.GetProcMounts(pid) // They may be hidden from us.
 		for _, m := range mounts {
