@@ -13,6 +13,9 @@ const (
 	regionLen = 1 << 20
 	grantTime = 30 * time.Second
 	maxGrants = 4
+	// grantGap bounds what a peer can cost by releasing and asking again. An adapter
+	// takes milliseconds of the loop to pin a region, and frees it only later.
+	grantGap = 200 * time.Millisecond
 )
 
 // grant is a scratch region, and the one connection that can reach it.
@@ -35,11 +38,14 @@ func (p *Prober) answer(from wire.Station, r request, now time.Time) {
 		reply.verdict = invalid
 	case len(p.grants) >= maxGrants:
 		reply.verdict = busy
+	case now.Before(p.nextGrant):
+		return // The peer asks again.
 	default:
 		path, found, _ := p.link.Path(from, now)
 		if !found {
 			return // No answer could leave either, and the peer asks again.
 		}
+		p.nextGrant = now.Add(grantGap)
 		var err error
 		if reply, err = p.grant(from.ID, r, path, now); err != nil {
 			p.log.Warn("cannot grant an RDMA probe", "peer", from.ID, "error", err)

@@ -122,9 +122,21 @@ func TestRefusedRequestMakesNoRegion(t *testing.T) {
 	h.forbidden = false
 	for n := range wire.QPN(maxGrants) {
 		h.ask(3+n, exampleRequest)
+		h.now = h.now.Add(grantGap)
 	}
 	if got := h.ask(99, exampleRequest); got != busy || len(h.conns) != maxGrants {
 		t.Errorf("past the limit: verdict %d, %d regions", got, len(h.conns))
+	}
+}
+
+func TestReleasingAndAskingAgainMakesFewRegions(t *testing.T) {
+	h := newFarHost()
+	for end := h.now.Add(time.Second); h.now.Before(end); h.now = h.now.Add(time.Millisecond) {
+		h.ask(3, exampleRequest)
+		h.hear(3, 18, exampleRelease)
+	}
+	if len(h.conns) != 5 {
+		t.Errorf("%d regions were made in a second", len(h.conns))
 	}
 }
 
@@ -146,7 +158,9 @@ func TestGrantEnds(t *testing.T) {
 		if h.prober.Tick(h.now); h.conns[0].closed || !h.prober.Deadline().Equal(start.Add(grantTime)) {
 			t.Fatalf("the grant has ended early, or lasts until %v", h.prober.Deadline())
 		}
-		end(h)
+		if end(h); h.prober.Deadline().After(h.now) {
+			t.Errorf("%s: an idle loop would leave the region open", name)
+		}
 		if h.prober.Tick(h.now); !h.conns[0].closed || !h.prober.Deadline().IsZero() {
 			t.Errorf("%s: the region is still open", name)
 		}

@@ -37,7 +37,9 @@ type Prober struct {
 	random   *rand.Rand
 	log      *slog.Logger
 	sessions []*session
-	grants   []*grant
+
+	grants    []*grant
+	nextGrant time.Time // none is made before
 }
 
 // New returns a Prober with nothing under way.
@@ -100,10 +102,16 @@ func (p *Prober) HandleEvent(e verbs.Event) {
 
 // Tick ends the grants that may last no longer.
 func (p *Prober) Tick(now time.Time) {
-	if len(p.grants) > 0 {
-		allowed := p.link.Up() && p.link.AllowsRDMA()
-		p.revoke(func(g *grant) bool { return !allowed || when.Due(g.endsAt, now) })
+	p.revoke(func(g *grant) bool { return when.Due(p.endOf(g), now) })
+}
+
+// endOf asks for a turn at once when the right to a grant has gone. No other may
+// come, since a real adapter serves RDMA without waking the loop.
+func (p *Prober) endOf(g *grant) time.Time {
+	if !p.link.Up() || !p.link.AllowsRDMA() {
+		return when.Past
 	}
+	return g.endsAt
 }
 
 // Deadline is when a grant ends, or a step has waited long enough.
@@ -112,7 +120,7 @@ func (p *Prober) Deadline() (first time.Time) {
 		first = when.Earliest(first, s.deadline)
 	}
 	for _, g := range p.grants {
-		first = when.Earliest(first, g.endsAt)
+		first = when.Earliest(first, p.endOf(g))
 	}
 	return first
 }
