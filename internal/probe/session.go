@@ -30,6 +30,10 @@ type Target struct {
 // themselves, with a reason.
 const setUpTime = 10 * time.Second
 
+// maxPerPeer bounds the probes of one peer. Each holds a connection, and an ipoibd
+// that has eight of ours closes the oldest, which is the one for the traffic.
+const maxPerPeer = 4
+
 var errLinkDown = errors.New("the link went down during the probe: `ipoibd status` says why")
 
 // session is one probe.
@@ -78,8 +82,10 @@ func (p *Prober) Run(ctx context.Context, loop Loop, target Target) (api.Probe, 
 }
 
 func (s *session) begin() {
-	s.do(func(time.Time) { s.sessions, s.tag = append(s.sessions, s), s.random.Uint64() })
 	var err error
+	if s.do(func(time.Time) { err = s.enrol() }); s.err == nil {
+		s.err = err
+	}
 	found := s.await(setUpTime, func(now time.Time) (found bool) {
 		s.path, found, err = s.link.Path(s.Station, now)
 		return found || err != nil
@@ -91,6 +97,21 @@ func (s *session) begin() {
 	case !found:
 		s.err = fmt.Errorf("the fabric gave no path to %v in %v: check the subnet manager", s.IP, setUpTime)
 	}
+}
+
+// enrol makes the probe known to the loop.
+func (s *session) enrol() error {
+	others := 0
+	for _, other := range s.sessions {
+		if other.Station.ID == s.Station.ID {
+			others++
+		}
+	}
+	if others >= maxPerPeer {
+		return fmt.Errorf("%d probes of %v are under way already: wait for one to end", others, s.IP)
+	}
+	s.sessions, s.tag = append(s.sessions, s), s.random.Uint64()
+	return nil
 }
 
 // end frees what the probe holds. If the loop has ended, that has gone with it.
