@@ -13,9 +13,9 @@ import (
 func TestProbesOfOnePeerAreFew(t *testing.T) {
 	h := newFarHost()
 	h.prober.random = rand.New(rand.NewPCG(1, 2))
-	loop := func(_ context.Context, step func(time.Time) bool) error {
+	loop := func(ctx context.Context, step func(time.Time) bool) error {
 		step(h.now)
-		return nil
+		return ctx.Err()
 	}
 	begin := func(qpn wire.QPN) *session {
 		s := &session{Prober: h.prober, Target: Target{Station: station(qpn)}, ctx: t.Context(), loop: loop}
