@@ -29,7 +29,7 @@ func testBond(t *testing.T, linux *machine) {
 	})
 
 	first, second := bond.addDaemon(t, "ib1", "--ethernet --device iblab1"), bond.addDaemon(t, "ib2", "--ethernet --device iblab2")
-	for _, failOverMAC := range []string{"none", "active"} {
+	for _, failOverMAC := range []string{"active", "none"} {
 		t.Run("fail_over_mac="+failOverMAC, func(t *testing.T) {
 			bond.ip(t, `link add bond0 mtu 2044 type bond mode active-backup miimon 100 fail_over_mac %s
 				link set ib1 down
@@ -41,7 +41,9 @@ func testBond(t *testing.T, linux *machine) {
 				address add %s/64 dev bond0 nodad
 				link set bond0 up`, failOverMAC, bond.v4, bond.v6)
 			defer bond.ip(t, "link delete bond0")
-			testFailover(t, bond, linux)
+			if testFailover(t, bond, linux); failOverMAC == "active" {
+				return // The rest is the same either way.
+			}
 
 			if first.run(t, "ipoibd mode ib1 connected"); first.status(t).MTU != 2044 {
 				t.Errorf("a switch took the member's MTU to %d", first.status(t).MTU)

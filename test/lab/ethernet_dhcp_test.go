@@ -10,16 +10,18 @@ import (
 	"testing"
 )
 
-// The reservation is for the port of iblab1, as a site would write it.
-const (
-	reservedID = "ff:00:00:00:00:00:02:00:00:02:c9:00:02:00:00:00:00:00:02:01"
-	reservedIP = "10.0.0.77"
-)
+// reservedIP is for the port of an adapter.
+func reservedIP(adapter int) string { return fmt.Sprint("10.0.0.7", adapter) }
 
-// serveDHCP runs dnsmasq, whose clients are to renew every few seconds.
-func (m *machine) serveDHCP(t *testing.T) *job {
+// reservation is dnsmasq's option for that, by port GUID, as a site would write it.
+func reservation(adapter int) string {
+	return fmt.Sprintf("--dhcp-host=id:ff:00:00:00:00:00:02:00:00:02:c9:00:02:00:00:00:00:00:%02x:01,%s", adapter+1, reservedIP(adapter))
+}
+
+// serveDHCP runs dnsmasq, whose clients are to renew as often as it allows.
+func (m *machine) serveDHCP(t *testing.T, options ...string) *job {
 	server := m.background(t, "dnsmasq --no-daemon --conf-file=/dev/null --port=0 --no-ping --leasefile-ro --interface=%s "+
-		"--dhcp-range=10.0.0.50,10.0.0.69,2m --dhcp-option=option:T1,3 --dhcp-host=id:%s,%s", m.link, reservedID, reservedIP)
+		"--dhcp-range=10.0.0.50,10.0.0.69,2m --dhcp-option=option:T1,3 %s", m.link, strings.Join(options, " "))
 	server.await(t, "IP range")
 	return server
 }
@@ -70,45 +72,38 @@ func (m *machine) runDhclient(t *testing.T) *job {
 
 func testDHCP(t *testing.T, linux *machine) {
 	Shell(t, "systemd-sysusers; rm -f /etc/machine-id; systemd-machine-id-setup")
-	var nodes []*machine
-	for adapter := 1; adapter <= 2; adapter++ {
+	nodes := map[int]*machine{} // by adapter
+	for adapter := 1; adapter <= 3; adapter++ {
 		m := numbered(adapter + 1)
 		m.addNamespace(t)
-		nodes = append(nodes, m.addDaemon(t, m.link, fmt.Sprint("--ethernet --device iblab", adapter)))
+		nodes[adapter] = m.addDaemon(t, m.link, fmt.Sprint("--ethernet --device iblab", adapter))
 	}
-	reserved, other := nodes[0], nodes[1]
 
-	for name, start := range map[string]func(*machine, *testing.T) *job{
-		"dhclient":       (*machine).runDhclient,
-		"NetworkManager": (*machine).runNetworkManager,
-		"networkd":       func(m *machine, t *testing.T) *job { return m.runNetworkd(t, "[DHCPv4]\nClientIdentifier=mac\n") },
-	} {
-		t.Run(name, func(t *testing.T) {
-			t.Cleanup(func() { reserved.run(t, "ip -4 address flush dev %s; ip link set %[1]s up", reserved.link) })
-			server := linux.serveDHCP(t)
-			start(reserved, t)
-			if name == "dhclient" {
-				start(other, t)
-				if ip := other.awaitLease(t); ip == reservedIP {
-					t.Errorf("%s was given another port's address", other.link)
-				}
-			}
-			if ip := reserved.awaitLease(t); ip != reservedIP {
-				t.Fatalf("the lease is %s, and not the reserved one", ip)
+	// They run at once, so each also sees the replies to the others.
+	t.Run("Clients", func(t *testing.T) {
+		server := linux.serveDHCP(t, reservation(1), reservation(2), reservation(3))
+		nodes[1].runDhclient(t)
+		nodes[2].runNetworkManager(t)
+		nodes[3].runNetworkd(t, "[DHCPv4]\nClientIdentifier=mac\n")
+		for adapter, node := range nodes {
+			ip := node.awaitLease(t)
+			if ip != reservedIP(adapter) {
+				t.Fatalf("%s has the lease %s, and not the reserved one", node.link, ip)
 			}
 			// A client that misses the answer to a renewal keeps its lease for a while, but
 			// does not ask again so soon.
-			eventually(t, "two renewals", func() bool { return strings.Count(server.output(), "DHCPACK(ib0) "+reservedIP) >= 3 })
-			linux.ping(t, reservedIP)
-		})
-	}
+			eventually(t, "two renewals of "+ip, func() bool { return strings.Count(server.output(), "DHCPACK(ib0) "+ip) >= 3 })
+			linux.ping(t, ip)
+		}
+	})
 
 	t.Run("ServerForLinux", func(t *testing.T) {
-		other.ip(t, "address flush dev %s scope global\naddress add %s/24 dev %[1]s", other.link, other.v4)
-		server := other.serveDHCP(t)
+		ours := nodes[1]
+		ours.ip(t, "address flush dev %s scope global\naddress add %s/24 dev %[1]s", ours.link, ours.v4)
+		server := ours.serveDHCP(t)
 		t.Cleanup(func() { linux.ip(t, "address flush dev ib0 dynamic") })
 		linux.runNetworkd(t, "")
 		ip := linux.awaitLease(t)
-		eventually(t, "a renewal", func() bool { return strings.Count(server.output(), "DHCPACK("+other.link+") "+ip) >= 2 })
+		eventually(t, "a renewal", func() bool { return strings.Count(server.output(), "DHCPACK("+ours.link+") "+ip) >= 2 })
 	})
 }

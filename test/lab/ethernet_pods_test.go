@@ -82,6 +82,9 @@ func testPods(t *testing.T, linux *machine) {
 	joined := func() bool { return strings.Contains(node.run(t, "ipoibd status"), "f01:205") }
 	other.Close()
 	time.Sleep(time.Second) // for the daemon to draw a wrong conclusion
+	if !joined() {
+		t.Error("the group was left with the first of its pods")
+	}
 	linux.awaitDelivery(t, group, smallDatagram)
 	node.cni(t, "DEL", b)
 	eventually(t, "the group to be left with its last pod", func() bool { return !joined() })
