@@ -23,7 +23,7 @@ func talkAgain(a, b *host, mode ipoib.Mode) {
 }
 
 func TestDaemonFollowsLinkDownAndUp(t *testing.T) {
-	inBothModes(t, func(t *testing.T, mode ipoib.Mode) {
+	inEverySetup(t, func(t *testing.T, mode ipoib.Mode) {
 		a, b := twoHosts(t, jumbo)
 		d := upAll([]*host{a, b}, "--mode", mode)[0]
 		talkAgain(a, b, mode)
@@ -35,8 +35,7 @@ func TestDaemonFollowsLinkDownAndUp(t *testing.T) {
 
 		a.run("ip link set ib0 up")
 		a.awaitUp(true)
-		// The kernel drops any interface's IPv6 addresses when it goes down.
-		a.addAddress("ib0", a.ip6)
+		// The kernel has dropped the IPv6 addresses, and the daemon brings them back.
 		talkAgain(a, b, mode)
 	})
 }
