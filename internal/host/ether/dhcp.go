@@ -10,8 +10,10 @@ import (
 	"ipoibd/internal/wire"
 )
 
-// A message is edited as bytes and not through a codec, which would reorder its
-// options and cut those that a server has put in the file and sname fields.
+// A message is edited as bytes, since it must pass unchanged but for a few fields.
+// insomniacslk/dhcp does not keep it so: it reads the file and sname fields as
+// strings, and so cuts the options that a server has put there (option 52) at their
+// first zero byte. It also sorts the options.
 
 // The fields of a DHCP message (RFC 2131), and their values.
 const (

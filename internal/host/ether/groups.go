@@ -37,6 +37,7 @@ type groups struct {
 	queries int  // made in this survey; 0 between surveys
 	wanted  bool // another survey, as soon as may be
 	next    time.Time
+	reading uint64 // of the interface, that the next query waits for
 
 	querierUntil time.Time
 }
@@ -114,9 +115,13 @@ func (g *groups) leave(m *membership, now time.Time) {
 // survey has the host asked for its groups.
 func (g *groups) survey() { g.wanted = true }
 
+// recheck follows a change of the interface. That may have set it down, and it would
+// then refuse our queries, which would count as drops.
+func (g *groups) recheck() { g.wanted, g.reading = true, g.side.Control.Refresh() }
+
 func (g *groups) Deadline() time.Time {
 	switch {
-	case !g.side.link.Up():
+	case !g.side.link.Up(), !g.side.Control.Refreshed(g.reading):
 		return time.Time{}
 	case g.wanted && g.queries == 0:
 		return when.Past

@@ -102,7 +102,7 @@ func (s *side) Handle(e *host.Event, now time.Time) {
 	case host.StateChanged:
 		s.gate.reopen()
 		s.identity.recheck()
-		s.groups.survey()
+		s.groups.recheck()
 	case host.IPv6Started:
 		s.identity.recheck()
 	case host.AddressAdded:

@@ -324,3 +324,16 @@ func TestASuccessorKnowsWhatOnlyContainersHold(t *testing.T) {
 		t.Errorf("it recalls %s", r.Remember())
 	}
 }
+
+func TestAnInterfaceThatWasSetDownIsNotQueried(t *testing.T) {
+	r := newRig(t)
+	r.run(time.Second)
+	take(&r.kernel.written)
+	r.Handle(&host.Event{Kind: host.StateChanged}, r.now)
+	if r.Tick(r.now); len(r.kernel.written) > 0 {
+		t.Error("the host was queried before the change was known")
+	}
+	if r.run(time.Second); len(r.kernel.written) == 0 {
+		t.Error("the host was not queried afterwards")
+	}
+}

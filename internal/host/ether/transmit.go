@@ -128,6 +128,9 @@ func (s *side) forwardND(dst wire.MAC, p packet.Packet, now time.Time) {
 	case dst == agentMAC:
 		if advertises {
 			s.claims.confirm(m.Target, m.Router, now)
+		} else if m.Type == wire.NeighbourSolicitation && m.Target == agentIP {
+			// Our questions have made us a neighbour, which `ip neighbour` should not show as failed.
+			s.writeND(wire.ND{Type: wire.NeighbourAdvertisement, Src: agentIP, Dst: m.Src, Target: agentIP, Solicited: true}, agentMAC)
 		}
 		return
 	case to == nil && !dst.IsGroup():
