@@ -4,7 +4,6 @@ package lab
 
 import (
 	"errors"
-	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -108,21 +107,20 @@ func checkEthernetOnTheWire(t *testing.T, shared string) {
 		"ipv6.nxt", "icmpv6.type", "icmpv6.opt.type", "icmpv6.opt.length", "_ws.malformed",
 	}
 	capture := filepath.Join(shared, wireFile)
-	var sent [2]map[string]bool
-	for n, lid := range strings.Fields(string(lids)) {
-		sent[n] = map[string]bool{}
-		// A datagram that comes late draws "port unreachable", from either.
-		from := "infiniband.lrh.slid == " + lid + " && !(icmpv6.type == 1)"
-		if leaked := tshark(t, capture, from+" && icmpv6.opt.length == 1", "frame.number"); leaked != nil {
-			t.Errorf("the frames %v have an option of Ethernet's length", leaked)
-		}
-		for _, values := range tshark(t, capture, from, fields...) {
-			for i, value := range values {
-				sent[n][fmt.Sprint(fields[i], "=", value)] = true
+	ports := strings.Fields(string(lids))
+	ethernet, tun := map[string]bool{}, map[string]bool{}
+	sentBy := map[string]map[string]bool{ports[0]: ethernet, ports[1]: tun}
+	if leaked := tshark(t, capture, "icmpv6.opt.length == 1", "frame.number"); leaked != nil {
+		t.Errorf("the frames %v have an option of Ethernet's length", leaked)
+	}
+	// A datagram that comes late draws "port unreachable", from either.
+	for _, values := range tshark(t, capture, "!(icmpv6.type == 1)", append(fields, "infiniband.lrh.slid")...) {
+		if sent := sentBy[values[len(fields)]]; sent != nil {
+			for i, field := range fields {
+				sent[field+"="+values[i]] = true
 			}
 		}
 	}
-	ethernet, tun := sent[0], sent[1]
 	for _, expected := range []string{"arp.hw.size=20", "icmpv6.type=135", "icmpv6.type=136", "igmp.type=0x22"} {
 		if !ethernet[expected] {
 			t.Errorf("the capture lacks %s", expected)
