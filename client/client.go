@@ -64,6 +64,13 @@ func (c *Client) ResolveSA(ctx context.Context, ip netip.Addr) (Resolution, erro
 	return do(ctx, c, control.Resolve, control.ResolveArgs{IP: ip.WithZone("").Unmap(), AskSA: true})
 }
 
+// Probe measures the round trip, the loss and the largest packet on the way to a
+// host on the link, over each transport. It sends packets, and so needs the rights
+// that a change does. A sick path is no error: it shows in the result's Faults.
+func (c *Client) Probe(ctx context.Context, ip netip.Addr, options ProbeOptions) (Probe, error) {
+	return do(ctx, c, control.Probe, control.ProbeArgs{IP: ip.WithZone("").Unmap(), RDMA: options.RDMA})
+}
+
 // SetMode switches the mode under load. It returns when the paths are rebuilt,
 // or after a bounded wait for peers that do not answer, which it lists.
 func (c *Client) SetMode(ctx context.Context, mode Mode) (Switch, error) {

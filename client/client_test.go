@@ -22,6 +22,12 @@ func serve(t *testing.T, qpn uint32) *control.Server {
 		}
 		return Resolution{IP: args.IP, QPN: qpn}, nil
 	})
+	control.Probe.Handle(server, func(_ context.Context, args control.ProbeArgs) (Probe, error) {
+		if args.RDMA {
+			return Probe{IP: args.IP, RDMA: new(RDMAProbe)}, nil
+		}
+		return Probe{IP: args.IP}, nil
+	})
 	server.Serve(l)
 	t.Cleanup(server.Close)
 	return server
@@ -40,6 +46,9 @@ func TestClientOutlivesARestart(t *testing.T) {
 	}
 	if r, err := c.ResolveSA(t.Context(), ip); err != nil || r.Source != "sa" {
 		t.Errorf("ResolveSA: %v, %v", r, err)
+	}
+	if p, err := c.Probe(t.Context(), netip.AddrFrom16(ip.As16()), ProbeOptions{RDMA: true}); err != nil || p.IP != ip || p.RDMA == nil {
+		t.Errorf("Probe: %v, %v", p, err)
 	}
 
 	first.Close()

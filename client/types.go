@@ -26,6 +26,14 @@ type (
 	Resolution = api.Resolution
 	// Path is what a queue pair needs to reach a port.
 	Path = api.Path
+	// Probe is what trying the path to a peer has found.
+	Probe = api.Probe
+	// TransportProbe describes the way to a peer over one transport.
+	TransportProbe = api.TransportProbe
+	// RDMAProbe describes RDMA WRITE and READ on a peer's scratch region.
+	RDMAProbe = api.RDMAProbe
+	// ProbeOptions say what a probe does beyond UD and RC.
+	ProbeOptions = api.ProbeOptions
 )
 
 const (

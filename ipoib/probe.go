@@ -17,14 +17,9 @@ type (
 	TransportProbe = api.TransportProbe
 	// RDMAProbe describes RDMA WRITE and READ on a peer's scratch region.
 	RDMAProbe = api.RDMAProbe
+	// ProbeOptions say what Probe does beyond UD and RC.
+	ProbeOptions = api.ProbeOptions
 )
-
-// ProbeOptions say what Probe does beyond UD and RC.
-type ProbeOptions struct {
-	// RDMA writes and reads a scratch region of the peer's, which must have
-	// Settings.ProbeRDMA. It fills the path for about a second.
-	RDMA bool
-}
 
 // Probe measures the round trip, the loss and the largest packet on the way to a
 // host on the link, over each transport, whatever the mode. A sick path is no

@@ -2,6 +2,13 @@ package api
 
 import "net/netip"
 
+// ProbeOptions say what a probe does beyond UD and RC.
+type ProbeOptions struct {
+	// RDMA writes and reads a scratch region of the peer's, which must have
+	// probe.rdma=1. It fills the path for about a second.
+	RDMA bool
+}
+
 // Probe is what trying the path to a peer has found. Its JSON form is what
 // `ipoibd probe --json` prints.
 type Probe struct {

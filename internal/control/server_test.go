@@ -51,6 +51,7 @@ func (h *fakeHandler) newServer() *Server {
 	countChanges(h, s, Load)
 	countChanges(h, s, Reload)
 	countChanges(h, s, Flush)
+	countChanges(h, s, Probe)
 	countChanges(h, s, Down)
 	Monitor.Handle(s, h.monitor)
 	return s
@@ -120,7 +121,7 @@ func TestRequestsAndErrorsTravel(t *testing.T) {
 func TestReadersChangeNothing(t *testing.T) {
 	f := newFixture(t)
 	f.asReader.Store(true)
-	for _, op := range []string{SetMode.Op, Set.Op, Load.Op, Reload.Op, Flush.Op, Monitor.Op, Down.Op} {
+	for _, op := range []string{SetMode.Op, Set.Op, Load.Op, Reload.Op, Flush.Op, Monitor.Op, Probe.Op, Down.Op} {
 		if _, err := (Call[None, any]{Op: op}).Do(t.Context(), f.client, None{}); !errors.Is(err, fs.ErrPermission) || !strings.Contains(err.Error(), "only root") {
 			t.Errorf("%s: %v", op, err)
 		}
