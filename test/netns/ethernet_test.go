@@ -78,6 +78,58 @@ func TestAnEthernetInterfaceFollowsTheKernelsARPSettings(t *testing.T) {
 	b.ping(behind)
 }
 
+// The topology is twoHosts.
+func TestStockToolsFindAnEthernetInterfacesNeighbours(t *testing.T) {
+	t.Parallel()
+	a, b := twoHosts(t, jumbo)
+	upAll([]*host{a, b}, "--ethernet")
+	a.ping(b.ip4)
+	standIn := strings.ToUpper(a.peer(b.ip4).MAC)
+	a.mentions(a.run("arping -f -w 20 -I ib0", b.ip4), standIn)
+	a.mentions(a.run("ndisc6 -1 -r 20", b.ip6, "ib0"), standIn)
+
+	proxied := netip.MustParseAddr("fd00::50")
+	b.forward()
+	b.sysctl("net/ipv6/conf/ib0/proxy_ndp", "1")
+	b.run("ip neighbour add proxy", proxied, "dev ib0")
+	// The daemon, which has put questions to the kernel, is a live neighbour too.
+	daemon := netip.MustParseAddr("fe80::69:70ff:fe6f:6962")
+	a.run("ip neighbour replace", daemon, "lladdr 02:69:70:6f:69:62 nud probe dev ib0")
+	a.spawn("ping -n", proxied)
+	for _, ip := range []netip.Addr{proxied, daemon} {
+		eventually(t, func() error {
+			entry := a.kernelNeighbour(ip)
+			return expect(strings.Contains(entry, "REACHABLE"), "the kernel has %q for %v", entry, ip)
+		})
+	}
+}
+
+// The topology is twoHosts. Without a carrier, the kernel drops the MLD reports for
+// the first IPv6 address.
+func TestALateCarrierIsNoFullQueue(t *testing.T) {
+	t.Parallel()
+	a, b := twoHosts(t, jumbo)
+	b.run("ip link set eth0 down")
+	d := a.serve(raceBinary(), "ib0", a.usualOptions(), "--ethernet")
+	eventually(t, func() error { return a.try("ipoibd status").failure() })
+	a.try("ping -n -c 1 -W 0.1", b.ip4)
+	b.run("ip link set eth0 up")
+	d.ready()
+	if n := a.counter("tun_queue_full"); n > 0 {
+		t.Errorf("after the start, tun_queue_full is %d", n)
+	}
+
+	b.run("ip link set eth0 down")
+	eventually(t, func() error {
+		return expect(strings.Contains(a.run("ip link show ib0"), "NO-CARRIER"), "the carrier stays")
+	})
+	before := a.counter("tun_queue_full")
+	a.try("ping -n -c 3 -i 0.01 -W 0.1 -b 10.0.0.255")
+	if n := a.counter("tun_queue_full") - before; n > 0 {
+		t.Errorf("without a carrier, tun_queue_full grew by %d", n)
+	}
+}
+
 // The topology is threeHosts, and b and c are gateways to the same far address.
 func TestMultipathRoutes(t *testing.T) {
 	t.Parallel()
