@@ -51,6 +51,8 @@ type handoverState struct {
 	// QPN is the embedded adapter's. A real one's ends with its process.
 	QPN  wire.QPN `json:"qpn,omitempty"`
 	Side []byte   `json:"side,omitempty"`
+	// HostDrops is how many of the kernel's drops have been counted.
+	HostDrops uint64 `json:"host_drops,omitempty"`
 	// Addresses are the configured ones that are to come back when the kernel drops them.
 	Addresses []netip.Prefix `json:"addresses,omitempty"`
 }
@@ -141,7 +143,7 @@ func (e *engine) handOver(namespace *os.File, replace func(Handover) error) erro
 		}
 	}()
 
-	state := handoverState{MTU: e.control.State().MTU, Ours: e.kernel.ours, Addresses: e.configured.Addresses()}
+	state := handoverState{MTU: e.control.State().MTU, Ours: e.kernel.ours, HostDrops: e.control.State().QueueDrops, Addresses: e.configured.Addresses()}
 	if port, embedded := e.port.(*soft.Port); embedded {
 		sockets, err := port.Sockets()
 		if err != nil {

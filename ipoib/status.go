@@ -42,8 +42,6 @@ func (i *Interface) Summary() (s Status, err error) {
 
 func (e *engine) summary() Status {
 	state, address := e.control.State(), e.link.Address()
-	// The host counts this one, as only it sees the packets.
-	e.stats.Drops[stats.DropTUNQueueFull] = state.QueueDrops
 	return Status{
 		Name: e.name, Up: e.link.Up(), Waiting: e.waiting(), Mode: e.settings.Mode,
 		Warnings: append(e.link.Warnings(e.now), e.hostWarnings()...),

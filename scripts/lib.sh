@@ -30,7 +30,7 @@ die() {
 # Debian's package for each requirement that is not named after its own.
 declare -A package_of=(
 	[ip]=iproute2 [ss]=iproute2 [tc]=iproute2 [ping]=iputils-ping [nft]=nftables
-	[unshare]=util-linux [setpriv]=util-linux [cc]="gcc libc6-dev"
+	[arping]=iputils-arping [unshare]=util-linux [setpriv]=util-linux [cc]="gcc libc6-dev"
 	[scapy]=python3-scapy [rdma-headers]="libibverbs-dev librdmacm-dev"
 )
 

@@ -48,6 +48,8 @@ type ControlConfig struct {
 	OperatorMTU func(mtu int, now time.Time)
 	// Relocated hears that the interface has been renamed or moved.
 	Relocated func(State)
+	// Read, if set, hears of every reading.
+	Read func(State)
 }
 
 // NewControl takes charge of an interface that is prepared and has no carrier.
@@ -171,6 +173,9 @@ func (c *Control) read() {
 	}, func(now time.Time) {
 		if c.err = gone; gone != nil {
 			return
+		}
+		if c.cfg.Read != nil {
+			c.cfg.Read(state)
 		}
 		old := c.state
 		if c.state, c.readsEnded = state, c.readsBegun; state.MTU != old.MTU && !old.InBond && !state.InBond {

@@ -87,6 +87,7 @@ type SpeedSetter interface{ SetSpeed(mbps int) error }
 type State struct {
 	Name       string
 	Up         bool // set up by the operator, with or without a carrier
+	Carrier    bool // up, and with a carrier
 	MTU        int
 	Moves      int      // how often it has been moved to another network namespace
 	MAC        wire.MAC // zero unless the device carries Ethernet

@@ -79,7 +79,7 @@ func (c *configurer) State() (host.State, error) {
 		return host.State{}, failure("reading the interface's state", err)
 	}
 	a := found.Attrs()
-	s := host.State{Name: a.Name, Up: a.RawFlags&unix.IFF_UP != 0, MTU: a.MTU}
+	s := host.State{Name: a.Name, Up: a.RawFlags&unix.IFF_UP != 0, Carrier: a.RawFlags&unix.IFF_LOWER_UP != 0, MTU: a.MTU}
 	readEthernet(&s, a)
 	if a.Statistics != nil {
 		s.QueueDrops = a.Statistics.TxDropped

@@ -29,7 +29,7 @@ func TestPrepareWithNetAdminAlone(t *testing.T) {
 	must(t, unix.Capset(&header, &few[0]))
 
 	l, _ := preparedLink(t, "ib0")
-	if got, err := l.State(); err != nil || got != (host.State{Name: "ib0", Up: true, MTU: 2044}) {
+	if got, err := l.State(); err != nil || got != (host.State{Name: "ib0", Up: true, Carrier: true, MTU: 2044}) {
 		t.Errorf("state %+v, %v", got, err)
 	}
 	link, err := netlink.LinkByName("ib0")
