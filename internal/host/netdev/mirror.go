@@ -37,6 +37,7 @@ type routeChange struct {
 	paths             []path // none if the route leads elsewhere
 	multipath         bool
 	replaces, deleted bool
+	anycast           bool // of one of our interface's anycast addresses
 }
 
 type mirrored struct {

@@ -7,8 +7,6 @@ import (
 	"ipoibd/internal/rtnl"
 )
 
-const routeKindAt = 7 // rtmsg.rtm_type
-
 func (w *watcher) readNotifications() {
 	var lost bool
 	if w.behind, lost = w.monitor.Read(notificationsPerPoll, w.notified); lost {
@@ -38,7 +36,7 @@ func (w *watcher) notified(m rtnl.Message) {
 			c.replaces = !c.deleted && m.Flags&unix.NLM_F_REPLACE != 0
 			w.routeChanged(c)
 			// Its route is the only sign of an anycast address.
-			w.groups.wanted = w.groups.wanted || m.Data[routeKindAt] == unix.RTN_ANYCAST
+			w.groups.wanted = w.groups.wanted || c.anycast
 		}
 	case unix.RTM_NEWRULE, unix.RTM_DELRULE:
 		if len(m.Data) > 0 && m.Data[0] == unix.AF_INET {

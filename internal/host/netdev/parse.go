@@ -127,6 +127,7 @@ func parseRoute(data []byte, index int) (c routeChange, ok bool) {
 	c = routeChange{dst: netip.PrefixFrom(dst, int(data[1])).Masked(), slot: p.slot}
 	switch {
 	case p.kind == unix.RTN_MULTICAST, p.kind == unix.RTN_ANYCAST:
+		c.anycast = p.kind == unix.RTN_ANYCAST && output == index
 	case p.refuses():
 		c.paths = []path{p}
 	case multipath != nil:
