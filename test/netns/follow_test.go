@@ -62,11 +62,12 @@ func TestARenamedDeviceIsAdoptedAfterACrash(t *testing.T) {
 	a.try("ipoibd up ib0 --underlay eth0 --set persist=1 --set metrics.listen=192.0.2.99:1").refused(exitFailed, "metrics")
 	must(t, expect(a.link("ibp1s0") != nil, "a start that failed has removed the device"))
 
-	a.up("--set persist=1")
+	d = a.up("--set persist=1")
 	must(t, expect(a.link("ib0") == nil, "there is a second device"))
 	a.awaitName("ibp1s0")
 	eventually(t, a.reaches(b.ip4))
 	a.run("ipoibd down ib0")
+	d.exit()
 	must(t, expect(a.link("ibp1s0") == nil, "the device outlived `down`"))
 }
 
