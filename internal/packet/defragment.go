@@ -7,6 +7,8 @@ type Fragment struct {
 	// Start and End bound the fragment's data within the packet's.
 	Start, End int
 	More       bool
+	// DontFragment is IPv4's DF, which a router keeps when it cuts a packet as it came.
+	DontFragment bool
 }
 
 // MayBeFragment rules out most packets cheaply. It takes any bytes.
@@ -29,6 +31,7 @@ func (p Packet) Fragment() (f Fragment, ok bool) {
 	f.End = f.Start + len(p.Data) - l.transport
 	if p.Is4() {
 		f.ID, f.Protocol = uint32(be.Uint16(p.Data[ipv4ID:])), l.protocol
+		f.DontFragment = be.Uint16(p.Data[ipv4Fragment:])&ipv4DF != 0
 	} else {
 		f.ID = be.Uint32(p.Data[l.transport-4:])
 	}

@@ -10,16 +10,22 @@ import (
 	"ipoibd/internal/walk"
 )
 
-// spare recycles partials with their buffers. The collector takes them after a burst.
-var spare = sync.Pool{New: func() any { return new(partial) }}
+// These recycle partials with their buffers, and flows. The collector takes them after a burst.
+var (
+	spare      = sync.Pool{New: func() any { return new(partial) }}
+	spareFlows = sync.Pool{New: func() any { return new(flowState) }}
+)
 
 // partial is an incomplete packet.
 type partial struct {
-	key     key
-	serial  int // within its flow
-	began   time.Time
-	charged int
-	listed  walk.Node[*partial]
+	key            key
+	flow           *flowState
+	serial         int // within its flow
+	began          time.Time
+	charged        int
+	listed, inFlow walk.Node[*partial]
+	// dontFragment says that a fragment had IPv4's DF, which the whole would lose.
+	dontFragment bool
 
 	data     []byte  // its fragments, headers included, as they came
 	pieces   []piece // in the packet's order, and without overlaps
@@ -44,12 +50,13 @@ func (r *partial) add(ip []byte, f packet.Fragment) bool {
 		return bytes.Equal(ip, r.pieces[n].in(r.data)) // a duplicate
 	case n > 0 && r.pieces[n-1].end > c.start, !isLast && r.pieces[n].start < c.end:
 		return false
-	case isLast && r.total > 0, !isLast && !f.More:
+	case isLast && r.total > 0, !isLast && !f.More, len(r.data)+len(ip) > maxHeld:
 		return false
 	case !f.More:
 		r.total = f.End
 	}
 	r.data, r.pieces = append(r.data, ip...), slices.Insert(r.pieces, n, c)
+	r.dontFragment = r.dontFragment || f.DontFragment
 	r.received += f.End - f.Start
 	return true
 }

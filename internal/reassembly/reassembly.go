@@ -19,13 +19,17 @@ import (
 const (
 	// budget bounds the memory of all incomplete packets. The oldest makes way.
 	budget = 8 << 20
+	// maxHeld bounds one packet's fragments. The largest packet needs 91 KiB on the
+	// smallest path. Buffers are recycled, so none may grow to rival the budget.
+	maxHeld = 128 << 10
 	// overhead is charged for each of them beside its buffers.
 	overhead = 256
 	// lifetime outlasts a hold at the sender that begins in mid-packet.
 	lifetime = 5 * time.Second
 	// maxOvertaken is how many later packets of its flow may begin before a packet
 	// is given up. IPv4 reuses an ID long before lifetime ends, and the remains of
-	// the old packet must not become part of the new (RFC 4963).
+	// the old packet must not become part of the new (RFC 4963). It also keeps
+	// one flow's remains from crowding out the others' packets.
 	maxOvertaken = 64
 )
 
@@ -33,7 +37,7 @@ const (
 type Table struct {
 	stats    *stats.Set
 	partials map[key]*partial
-	flows    map[flow]flowCounts // while any of a flow's packets is incomplete
+	flows    map[flow]*flowState // while any of a flow's packets is incomplete
 	byAge    walk.List[*partial]
 	bytes    int
 
@@ -45,7 +49,10 @@ type Table struct {
 
 type flow struct{ src, dst netip.Addr }
 
-type flowCounts struct{ begun, incomplete int }
+type flowState struct {
+	begun      int
+	incomplete walk.List[*partial]
+}
 
 type key struct {
 	flow
@@ -55,18 +62,19 @@ type key struct {
 
 // New returns an empty table.
 func New(counters *stats.Set) *Table {
-	return &Table{stats: counters, partials: map[key]*partial{}, flows: map[flow]flowCounts{}}
+	return &Table{stats: counters, partials: map[key]*partial{}, flows: map[flow]*flowState{}}
 }
 
 // Add keeps a copy of p, which is the fragment f. If that completes a packet, it
 // returns what the host is to get, and lends that until the next call.
 //
-// A large IPv6 packet is returned in the fragments that it came in: a host may have
-// made them for a smaller path further on, and no router could make them again.
+// A packet is returned whole only if any path can take it so. Others are returned in
+// the fragments that they came in: the host may forward them, and their sender may
+// have made them for a smaller path further on.
 func (t *Table) Add(p packet.Packet, f packet.Fragment, now time.Time) [][]byte {
 	k := key{flow{p.Src(), p.Dst()}, f.ID, f.Protocol}
 	r := t.partials[k]
-	if r != nil && (t.flows[k.flow].begun-r.serial > maxOvertaken || !r.add(p.Data, f)) {
+	if r != nil && !r.add(p.Data, f) {
 		t.discard(r) // it was an older packet with this ID
 		r = nil
 	}
@@ -86,13 +94,20 @@ func (t *Table) Add(p packet.Packet, f packet.Fragment, now time.Time) [][]byte 
 }
 
 func (t *Table) begin(k key, now time.Time) *partial {
-	counts := t.flows[k.flow]
-	counts.begun++
-	counts.incomplete++
+	f := t.flows[k.flow]
+	if f == nil {
+		f = spareFlows.Get().(*flowState)
+		t.flows[k.flow] = f
+	}
+	f.begun++
 	r := spare.Get().(*partial)
-	*r = partial{key: k, serial: counts.begun, began: now, data: r.data[:0], pieces: r.pieces[:0]}
-	t.flows[k.flow], t.partials[k] = counts, r
+	*r = partial{key: k, flow: f, serial: f.begun, began: now, data: r.data[:0], pieces: r.pieces[:0]}
+	t.partials[k] = r
 	t.byAge.PushBack(&r.listed, r)
+	f.incomplete.PushBack(&r.inFlow, r)
+	if oldest := f.incomplete.Front(); f.begun-oldest.serial > maxOvertaken {
+		t.discard(oldest)
+	}
 	return r
 }
 
@@ -106,13 +121,17 @@ func (t *Table) finish(r *partial) [][]byte {
 	for _, c := range r.pieces {
 		t.ordered = append(t.ordered, c.in(r.data))
 	}
+	if r.dontFragment || r.total > packet.MinIPv6MTU {
+		t.stats.Add(stats.Reassembled, 1)
+		return t.ordered
+	}
 	var valid bool
 	if t.whole, valid = packet.Defragment(t.whole, t.ordered); !valid {
 		t.stats.Drop(stats.DropReassembly)
 		return nil
 	}
 	t.stats.Add(stats.Reassembled, 1)
-	if r.key.src.Is6() && len(t.whole) > packet.MinIPv6MTU {
+	if len(t.whole) > packet.MinIPv6MTU {
 		return t.ordered
 	}
 	t.ordered[0] = t.whole
@@ -126,11 +145,9 @@ func (t *Table) discard(r *partial) {
 }
 
 func (t *Table) remove(r *partial) {
-	counts := t.flows[r.key.flow]
-	if counts.incomplete--; counts.incomplete == 0 {
+	if r.inFlow.Remove(); r.flow.incomplete.Len() == 0 {
 		delete(t.flows, r.key.flow)
-	} else {
-		t.flows[r.key.flow] = counts
+		spareFlows.Put(r.flow)
 	}
 	delete(t.partials, r.key)
 	t.bytes -= r.charged

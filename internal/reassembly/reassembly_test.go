@@ -2,6 +2,7 @@ package reassembly
 
 import (
 	"bytes"
+	"encoding/binary"
 	"math/rand/v2"
 	"net/netip"
 	"slices"
@@ -69,7 +70,7 @@ func TestAnyOrderAndDuplicatesGiveThePacketBack(t *testing.T) {
 		original := udp(ipv6, 1, size, byte(round))
 		fragments := cut(original, 252+random.IntN(min(size-290, 4000)), uint16(1+round))
 		want := [][]byte{original}
-		if ipv6 && len(original) > packet.MinIPv6MTU {
+		if len(original) > packet.MinIPv6MTU {
 			want = slices.Clone(fragments)
 		}
 		random.Shuffle(len(fragments), func(i, j int) { fragments[i], fragments[j] = fragments[j], fragments[i] })
@@ -122,11 +123,54 @@ func TestASlowSendersPacketOutlastsAFastOnesTraffic(t *testing.T) {
 	}
 }
 
+func TestOneSendersRemainsLeaveRoomForAnothersPacket(t *testing.T) {
+	table, original := newTable(), udp(false, 1, 1200, 1)
+	slow, large := cut(original, 1020, 1), udp(false, 2, 60000, 2)
+	table.take(slow[0])
+	for n := range uint16(2 * budget / 60000) {
+		table.take(cut(large, 4092, 1+n)[1:]...)
+	}
+	if !same(table.take(slow[1]), original) {
+		t.Error("it was lost")
+	}
+}
+
+// Each fragment has 2 KiB of headers, and 8 bytes of data.
+func TestAPacketOfBloatedFragmentsHarmsNoOther(t *testing.T) {
+	const hopByHop, fragment, optionsLen = 0, 44, 2048
+	table, original := newTable(), udp(false, 1, 1200, 1)
+	fragments := cut(original, 1020, 1)
+	table.take(fragments[0])
+	ip := append(udp(true, 2, 0, 0)[:packet.IPv6HeaderLen], make([]byte, optionsLen+16)...)
+	binary.BigEndian.PutUint16(ip[4:], optionsLen+16)
+	ip[6], ip[packet.IPv6HeaderLen], ip[packet.IPv6HeaderLen+1] = hopByHop, fragment, optionsLen/8-1
+	header := ip[packet.IPv6HeaderLen+optionsLen:]
+	header[0] = packet.ProtoUDP
+	for n := range uint16(8000) {
+		binary.BigEndian.PutUint16(header[2:], n*8|1)
+		table.take(ip)
+	}
+	if !same(table.take(fragments[1]), original) || !same(table.take(fragments...), original) {
+		t.Error("a packet was lost")
+	}
+}
+
+func TestFragmentsWithDFStayAsTheyCame(t *testing.T) {
+	fragments := cut(udp(false, 1, 1000, 0), 576, 1)
+	for _, ip := range fragments {
+		ip[6] |= 0x40
+		packettest.Reseal(ip)
+	}
+	if got := newTable().take(fragments...); !same(got, fragments...) {
+		t.Errorf("they came out as %d packets", len(got))
+	}
+}
+
 func TestRemainsAreBoundedCountedAndForgotten(t *testing.T) {
 	const packets = 20000
 	table, ip := newTable(), udp(false, 1, 1200, 0)
 	for n := range uint16(packets) {
-		if table.take(cut(ip, 1020, 1+n)[0]); table.bytes > budget {
+		if table.take(cut(udp(false, byte(n), 1200, 0), 1020, 1+n)[0]); table.bytes > budget {
 			t.Fatalf("%d bytes are held", table.bytes)
 		}
 	}
