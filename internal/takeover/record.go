@@ -3,7 +3,6 @@ package takeover
 import (
 	"encoding/json"
 	"fmt"
-	"net"
 	"net/netip"
 	"os"
 	"path/filepath"
@@ -45,7 +44,7 @@ func path(name string) string {
 }
 
 // List returns the take-overs that have not been given back. It leaves out those
-// whose kernel interface is gone, and those that the caller may not read.
+// of which neither interface is left, and those that the caller may not read.
 func List() (records []*Record, err error) {
 	files, _ := filepath.Glob(path("*"))
 	for _, file := range files {
@@ -57,7 +56,7 @@ func List() (records []*Record, err error) {
 		if json.Unmarshal(text, r) != nil || r.Version != version || !r.Config.valid() {
 			return nil, fmt.Errorf("%s is damaged, or a later release wrote it: run `ipoibd down` with that release, or remove the file and restore the interface by hand", file)
 		}
-		if r.kernel() != nil {
+		if r.kernel() != nil || r.substitute() != nil {
 			records = append(records, r)
 		}
 	}
@@ -100,8 +99,9 @@ func (r *Record) Untouched() bool {
 }
 
 // Undone reports whether the kernel's interface is at work under its own name, as
-// when the operator has restored it by hand.
+// when the operator has restored it by hand. One without ARP is left from a crash in
+// StepAside, and a network manager has merely set it up.
 func (r *Record) Undone() bool {
 	kernel := r.kernel()
-	return kernel != nil && kernel.Name == r.Name && kernel.Flags&net.FlagUp != 0
+	return kernel != nil && kernel.Name == r.Name && kernel.RawFlags&(unix.IFF_UP|unix.IFF_NOARP) == unix.IFF_UP
 }

@@ -20,6 +20,7 @@ import (
 
 	"ipoibd/internal/api"
 	"ipoibd/internal/wire"
+	"ipoibd/tun"
 )
 
 // Inspect reads the kernel's interface, and changes nothing. It refuses one whose
@@ -183,7 +184,14 @@ func (r *Record) SubstituteName() (name string, present bool) {
 
 func (r *Record) substitute() *netlink.Tuntap {
 	link, _ := netlink.LinkByIndex(r.Substitute)
-	ours, _ := link.(*netlink.Tuntap)
+	ours, ok := link.(*netlink.Tuntap)
+	if !ok {
+		return nil
+	}
+	// A record can outlive its namespace, whose number and indexes are used again.
+	if _, marked := tun.Exists(ours.Name); !marked && r.kernel() == nil {
+		return nil
+	}
 	return ours
 }
 

@@ -165,9 +165,18 @@ func TestTakeOver(t *testing.T) {
 			refused(t, "lo --take-over", "not an IPoIB interface")
 			m.ip(t, "link add link ib1 name ib1.8002 type ipoib pkey 0x8002")
 			refused(t, "ib1 --take-over", "partition child ib1.8002")
-			wantPhrases(t, m.run(t, "ipoibd up ib1.8002 --take-over; ipoibd sysctl net.ipoib.ib1.8002.pkey; ipoibd down"), "0x8002")
+
+			// The child alone can be taken over, and is not needed to go on after a crash.
+			child := &machine{netns: m.netns, link: "ib1.8002"}
+			child.upInPlace(t, "--take-over")
+			child.crash(t)
+			m.ip(t, "link delete ib1.8002-kernel")
+			child.upInPlace(t, "--take-over")
+			said, _ := m.try("ipoibd sysctl net.ipoib.ib1.8002.pkey; ipoibd down")
+			wantPhrases(t, said, "0x8002", "nothing is given back")
+
 			m.run(t, "modprobe bonding max_bonds=0")
-			m.ip(t, "link delete ib1.8002\nlink add bond0 type bond mode active-backup\nlink set ib1 down\nlink set ib1 master bond0")
+			m.ip(t, "link add bond0 type bond mode active-backup\nlink set ib1 down\nlink set ib1 master bond0")
 			refused(t, "ib1 --take-over", "in the bond bond0")
 			m.ip(t, "link delete bond0")
 		})
