@@ -68,7 +68,7 @@ func (from *inheritance) adoptPort(c *Config) (verbs.Port, error) {
 
 // recall gives a new side what its predecessor knew.
 func (e *engine) recall(now time.Time) {
-	if side, ok := e.side.(host.Keeper); ok && e.inherited != nil {
+	if side, ok := e.side.(host.Keeper); ok && e.inherited != nil && e.inherited.Side != nil {
 		if err := side.Recall(e.inherited.Side, now); err != nil {
 			e.log.Warn("the neighbours from before the restart must be found again", "error", err)
 		}
@@ -77,8 +77,10 @@ func (e *engine) recall(now time.Time) {
 }
 
 // canResume reports whether the packets that wait in the kernel would find their way.
+// Only the embedded adapter has any for groups, which must be joined first.
 func (e *engine) canResume(time.Time) bool {
-	return e.link.Up() && e.stack.Synced() && !e.link.Joining()
+	_, embedded := e.port.(*soft.Port)
+	return e.link.Up() && e.stack.Synced() && (!embedded || !e.link.Joining())
 }
 
 func (e *engine) resume(time.Time) {

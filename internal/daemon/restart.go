@@ -9,7 +9,6 @@ import (
 	"io"
 	"os"
 	"os/exec"
-	"path/filepath"
 	"strings"
 	"time"
 
@@ -39,21 +38,6 @@ func Trial(handover io.Reader, answer io.Writer) error {
 	return err
 }
 
-// Installed returns the path that this program was started by. Unlike
-// os.Executable it keeps symbolic links, which an upgrade may point elsewhere.
-func Installed() (string, error) {
-	self, err := os.Stat("/proc/self/exe")
-	if err != nil {
-		return "", err
-	}
-	if path, err := exec.LookPath(os.Args[0]); err == nil {
-		if found, err := os.Stat(path); err == nil && os.SameFile(found, self) {
-			return filepath.Abs(path)
-		}
-	}
-	return os.Executable()
-}
-
 // restart returns only if it has failed. Otherwise the next program replies.
 func (d *Daemon) restart(ctx context.Context, _ control.None) (control.Restarted, error) {
 	if !d.started.Load() {
@@ -81,6 +65,9 @@ func (d *Daemon) restartFailed(cause error) error {
 
 // tryBinary runs the installed binary beside us, before anything is disturbed.
 func (d *Daemon) tryBinary(ctx context.Context) error {
+	if err := checkOwners(d.binary); err != nil {
+		return err
+	}
 	d.mu.Lock()
 	values, err := d.valuesLocked()
 	h := d.handoverLocked(values)
