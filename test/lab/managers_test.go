@@ -4,6 +4,7 @@ package lab
 
 import (
 	"fmt"
+	"net"
 	"os"
 	"strings"
 	"syscall"
@@ -16,12 +17,23 @@ func recipe(name, destination string) string {
 	return fmt.Sprintf("install -D -m 600 %s/examples/managers/%s %s;", os.Getenv(treeVariable), name, destination)
 }
 
+// assigned lists the interface's addresses, and reports whether it exists. Polling with
+// ip(8) would starve the manager that is being waited for.
+func (n *systemdNode) assigned() (addresses string, exists bool) {
+	link, err := net.InterfaceByName(n.link)
+	if err != nil {
+		return "", false
+	}
+	list, _ := link.Addrs()
+	return fmt.Sprint(list), true
+}
+
 // awaitManaged waits until the manager has given the interface its addresses, and they work.
 func (n *systemdNode) awaitManaged(t *testing.T) {
 	t.Helper()
 	n.awaitDaemon(t, 0)
 	eventually(t, "the recipe's addresses", func() bool {
-		has := n.configuration(t)
+		has, _ := n.assigned()
 		return strings.Contains(has, "10.0.0.2/24") && strings.Contains(has, "fd00::2/64")
 	})
 	awaitContact(t, n.machine, n.peer)
@@ -59,13 +71,13 @@ func (n *systemdNode) testNetworkManager(t *testing.T) {
 	n.shell(t, recipe("ib0.nmconnection", "/etc/NetworkManager/system-connections/ib0.nmconnection")+
 		recipe("ib0.conf", "/etc/NetworkManager/conf.d/ib0.conf")+"systemctl start ipoibd@ib0; systemctl start NetworkManager")
 	defer n.shell(t, "systemctl stop ipoibd@ib0 NetworkManager; ip link delete ib0 || true")
-	n.outlastsSwitchAndCrash(t)
+	n.awaitManaged(t)
 
 	// NetworkManager makes it, as at boot.
 	n.shell(t, "systemctl stop ipoibd@ib0; systemctl restart NetworkManager")
 	eventually(t, "NetworkManager to make ib0", func() bool {
-		_, err := n.try("ip link show ib0")
-		return err == nil
+		_, exists := n.assigned()
+		return exists
 	})
 	n.shell(t, "systemctl start ipoibd@ib0")
 	n.outlastsSwitchAndCrash(t)

@@ -12,8 +12,8 @@ import (
 )
 
 // watchGaps sends a light stream. The function that it returns waits until that flows,
-// ends it, and returns its longest pause.
-func (m *machine) watchGaps(t testing.TB, to *machine, ip string) (finish func() time.Duration) {
+// and ends it. The receiver's report comes later, after a wait for stragglers.
+func (m *machine) watchGaps(t testing.TB, to *machine, ip string) (finish func() <-chan stream.Report) {
 	t.Helper()
 	in := to.listen(t, ip)
 	out := m.dial(t, "udp", in.address)
@@ -28,15 +28,11 @@ func (m *machine) watchGaps(t testing.TB, to *machine, ip string) (finish func()
 		report, _ := stream.Receive(t.Context(), in.UDPConn)
 		received <- report
 	}()
-	return func() time.Duration {
+	return func() <-chan stream.Report {
 		t.Helper()
 		m.awaitReach(t, to, ip)
 		stop()
-		report := <-received
-		if report.Repeated+report.Damaged > 0 {
-			t.Errorf("from %s to %s: %v", m.link, ip, report)
-		}
-		return report.LongestGap
+		return received
 	}
 }
 
@@ -53,7 +49,7 @@ func restartUnderLoad(t testing.TB, rounds int, report func(ipoib.Mode, time.Dur
 	for _, mode := range bothModes {
 		ours.setMode(t, mode)
 		for range rounds {
-			var streams []func() time.Duration
+			var streams []func() <-chan stream.Report
 			for _, peer := range peers {
 				streams = append(streams, ours.watchGaps(t, peer, peer.v4), peer.watchGaps(t, ours, ours.v4), peer.watchGaps(t, ours, ours.v6))
 			}
@@ -62,9 +58,16 @@ func restartUnderLoad(t testing.TB, rounds int, report func(ipoib.Mode, time.Dur
 			for _, c := range conversations {
 				c.goesOn(t)
 			}
-			var longest time.Duration
+			var reports []<-chan stream.Report
 			for _, finish := range streams {
-				longest = max(longest, finish())
+				reports = append(reports, finish())
+			}
+			var longest time.Duration
+			for n, received := range reports {
+				r := <-received
+				if longest = max(longest, r.LongestGap); r.Repeated+r.Damaged > 0 {
+					t.Errorf("stream %d in %s mode: %v", n, mode, r)
+				}
 			}
 			report(mode, longest)
 		}

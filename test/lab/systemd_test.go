@@ -20,7 +20,8 @@ import (
 const treeVariable, packagesVariable = "IPOIBD_LAB_TREE", "IPOIBD_LAB_PACKAGES"
 
 // TestPackageUnderSystemd follows a node from the kernel's ib1 to the package and
-// back, beside a peer that stays with the kernel.
+// back, beside a peer that stays with the kernel. It spares the guest each reload of
+// systemd that it can.
 func TestPackageUnderSystemd(t *testing.T) {
 	options := "--fabric ib --hcas 2 --packages systemd,dbus,network-manager,netplan.io"
 	if !InGuest() && obstacle() == "" {
@@ -137,7 +138,7 @@ func (n *systemdNode) testMoveOverAndBack(t *testing.T) {
 	awaitContact(t, n.machine, n.peer)
 	conversation := n.converse(t, n.peer, n.peer.v4)
 
-	n.shell(t, "echo net.ipoib.ib1.take_over=1 >"+dropIn+"; systemctl enable --now ipoibd@ib1")
+	n.shell(t, "echo net.ipoib.ib1.take_over=1 >"+dropIn+"; systemctl enable --no-reload --now ipoibd@ib1")
 	n.ip(t, "address add 10.9.0.1/24 dev ib1\nroute add 10.8.0.0/16 via 10.0.0.1 metric 7")
 	index, configuration := n.index(t), n.configuration(t)
 	wantPhrases(t, configuration, "10.0.0.2/24", "fd00::2/64", "10.9.0.1/24", "10.8.0.0/16 via 10.0.0.1 metric 7")
@@ -163,7 +164,7 @@ func (n *systemdNode) testMoveOverAndBack(t *testing.T) {
 	unharmed("kill -STOP")
 	wantPhrases(t, n.shell(t, "journalctl -u ipoibd@ib1"), "Watchdog timeout", "rdma_cm users")
 
-	n.shell(t, "systemctl disable --now ipoibd@ib1")
+	n.shell(t, "systemctl disable --no-reload --now ipoibd@ib1")
 	wantPhrases(t, n.ip(t, "link show ib1"), "link/infiniband", "mtu 65520")
 	if now := n.configuration(t); now != configuration {
 		t.Errorf("the kernel got back:\n%s\nwhere we had:\n%s", now, configuration)
@@ -173,7 +174,7 @@ func (n *systemdNode) testMoveOverAndBack(t *testing.T) {
 
 // testPurge has an enabled unit, and an interface whose daemon has died.
 func (n *systemdNode) testPurge(t *testing.T) {
-	n.shell(t, "systemctl enable --now ipoibd@ib0; ipoibd up ib1 --take-over")
+	n.shell(t, "systemctl enable --no-reload --now ipoibd@ib0; ipoibd up ib1 --take-over")
 	orphan := must(control.Find("", "ib1"))
 	check(t, syscall.Kill(orphan.PID, syscall.SIGKILL))
 	n.shell(t, "dpkg --no-triggers --purge ipoibd")
