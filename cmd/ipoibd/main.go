@@ -15,6 +15,7 @@ import (
 	"github.com/urfave/cli/v2"
 
 	"ipoibd/internal/api"
+	"ipoibd/internal/daemon"
 	"ipoibd/internal/tunable"
 )
 
@@ -30,12 +31,7 @@ func main() { os.Exit(run(context.Background(), os.Args, os.Stdout, os.Stderr)) 
 
 // run carries out a command line and returns its exit status.
 func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
-	app := newApp()
-	app.Writer, app.ErrWriter = stdout, stderr
-	args, err := flagsFirst(app, args)
-	if err == nil {
-		err = app.RunContext(ctx, args)
-	}
+	err := dispatch(ctx, args, stdout, stderr)
 	if err == nil {
 		return 0
 	}
@@ -46,6 +42,19 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 		return exitMisuse
 	}
 	return exitFailed
+}
+
+func dispatch(ctx context.Context, args []string, stdout, stderr io.Writer) error {
+	if daemon.Resuming() {
+		return serveResumed(ctx, args)
+	}
+	app := newApp()
+	app.Writer, app.ErrWriter = stdout, stderr
+	args, err := flagsFirst(app, args)
+	if err != nil {
+		return err
+	}
+	return app.RunContext(ctx, args)
 }
 
 // registration is a command, and its rank in the help and the manual.

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"os/signal"
+	"slices"
 	"syscall"
 	"time"
 
@@ -62,20 +63,31 @@ func serve(ctx context.Context, options daemon.Options, timeout time.Duration, r
 	return d.Wait(ctx)
 }
 
-// serveResumed is serve for the program that `ipoibd restart` has put in a daemon's place.
-func serveResumed(ctx context.Context, name, version string, detached bool) (err error) {
-	avoidHugePages()
+// serveResumed is serve for the program that `ipoibd restart` has put in a daemon's
+// place. It does not parse args, which another release has accepted and this one may not.
+func serveResumed(ctx context.Context, args []string) (err error) {
 	ctx, requests, stop := catchSignals(ctx)
 	defer stop()
-	log := daemon.NewLog(name)
-	defer log.Close()
-	if detached {
-		_ = log.ToSystem() // The first start has told the operator if there is no destination.
-		defer func() { logEnd(log, err) }()
-	} else {
-		log.ToStderr()
-	}
-	d, err := daemon.Resume(version, log)
+	avoidHugePages()
+	detached := slices.Contains(args, "--"+detachedFlag)
+	var log *daemon.Log
+	defer func() {
+		if log == nil {
+			return
+		}
+		if detached {
+			logEnd(log, err)
+		}
+		log.Close()
+	}()
+	d, err := daemon.Resume(buildVersion(), func(name string) *daemon.Log {
+		if log = daemon.NewLog(name); detached {
+			_ = log.ToSystem() // The first start has told the operator if there is no destination.
+		} else {
+			log.ToStderr()
+		}
+		return log
+	})
 	if err != nil {
 		return err
 	}

@@ -70,9 +70,6 @@ func tunableFlags() []cli.Flag {
 var tunableOfFlag = map[string]string{"peer": "soft.peers"}
 
 func up(c *cli.Context) error {
-	if daemon.Resuming() {
-		return serveResumed(c.Context, c.Args().First(), c.App.Version, c.Bool(detachedFlag))
-	}
 	if c.NArg() == 0 {
 		return misusef("name the interface, as in `ipoibd up ib0`")
 	}

@@ -18,16 +18,21 @@ import (
 	"ipoibd/ipoib"
 )
 
-// resumeWait bounds the wait for the link, before a restart is answered.
-const resumeWait = 5 * time.Second
+const (
+	// headStart is how long the link has the processor to itself, while packets wait.
+	headStart = time.Second
+	// resumeWait bounds the further wait for it, before a restart is answered.
+	resumeWait = 4 * time.Second
+)
 
 // Resuming reports whether the process was a daemon before it ran this program,
 // which must then call Resume in place of Start.
 func Resuming() bool { return os.Getenv(handoverVariable) != "" }
 
 // Resume goes on where the daemon before has stopped, and answers the client that
-// asked for the restart. If it cannot, it has the old binary do so.
-func Resume(version string, log *Log) (*Daemon, error) {
+// asked for the restart. If it cannot, it has the old binary do so. It calls
+// openLog once it has read the interface's name.
+func Resume(version string, openLog func(name string) *Log) (*Daemon, error) {
 	fd, err := strconv.Atoi(os.Getenv(handoverVariable))
 	if err != nil || fd < 0 {
 		return nil, fmt.Errorf("%s is for `ipoibd restart` alone: unset it", handoverVariable)
@@ -41,7 +46,7 @@ func Resume(version string, log *Log) (*Daemon, error) {
 	defer closeAll(&inherited)
 	var d *Daemon
 	if err == nil {
-		d = newDaemon(Options{Name: h.Name, Flags: h.Flags, Version: version, Log: log}, values)
+		d = newDaemon(Options{Name: h.Name, Flags: h.Flags, Version: version, Log: openLog(h.Name)}, values)
 		d.iface, err = ipoib.Resume(d.config, ipoib.Handover{Files: inherited, State: h.Interface, Settings: values.Settings})
 	}
 	if err != nil {
@@ -76,15 +81,14 @@ func (d *Daemon) resume(h *handover, values tunable.Values) (notices []string) {
 	d.file.restore(h.File)
 	d.origin = origin{name: h.Name, netns: d.config.Netns, adopted: true, kernel: h.Kernel}
 	d.started.Store(true)
+	_ = d.waitUpFor(headStart) // The second wait reports.
 	d.assemble()
 	done := control.Inherit(files(h.Listeners))
 	failures := []error{d.metrics.listenOn(values.MetricsListen), d.place.start()}
 	done()
 	d.watcher.start()
 
-	ctx, cancel := context.WithTimeout(context.Background(), resumeWait)
-	defer cancel()
-	for _, err := range append(failures, d.WaitUp(ctx)) {
+	for _, err := range append(failures, d.waitUpFor(resumeWait)) {
 		if err != nil {
 			notices = append(notices, fmt.Sprintf("%s: %v", d.name(), err))
 		}
@@ -96,4 +100,10 @@ func (d *Daemon) resume(h *handover, values tunable.Values) (notices []string) {
 			"%s: %s keeps its value; the one in %s needs `systemctl restart`, or `ipoibd down` and `ipoibd up`", d.name(), key, d.file.path))
 	}
 	return notices
+}
+
+func (d *Daemon) waitUpFor(limit time.Duration) error {
+	ctx, cancel := context.WithTimeout(context.Background(), limit)
+	defer cancel()
+	return d.WaitUp(ctx)
 }

@@ -31,6 +31,7 @@ type claimer struct {
 
 	restarting, announcing walk.Cursor[*claim]
 	claimsPausedUntil      time.Time
+	inherited              inheritance
 }
 
 // claim is our hold on one address: the probes that look for a rival, then the
@@ -143,6 +144,7 @@ func (t *Table) advanceClaims(now time.Time) {
 }
 
 func (t *Table) advanceClaim(c *claim, now time.Time) {
+	t.inherited.waiveDAD(c, now)
 	ip := c.ip
 	var wait time.Duration
 	switch {

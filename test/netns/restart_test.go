@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"ipoibd/internal/control"
+	"ipoibd/internal/nstest"
 	"ipoibd/ipoib"
 	"ipoibd/test/promises"
 	"ipoibd/test/stream"
@@ -165,12 +166,31 @@ func TestTheOldDaemonGoesOnIfTheNewCannotStart(t *testing.T) {
 		a.awaitTransport(b.ip4, "RC")
 		b.awaitTransport(a.ip4, "RC")
 	}
+	// An earlier release may not know an option that the daemon was started with.
+	a.install(fmt.Appendf(nil, "#!/bin/sh\n[ $1 = restart ] || set -- \"$@\" --unheard-of\nexec %q \"$@\"\n", plainBinary()))
+	a.run("ipoibd restart")
+
 	a.installLink(raceBinary())
 	a.run("ipoibd restart")
 	a.mentions(a.run(fmt.Sprintf("readlink /proc/%d/exe", a.status().PID)), raceBinary())
 	for _, f := range flows {
 		f.arrivesPerfectly()
 	}
+}
+
+func TestRestartRunsNothingOfAnotherUsers(t *testing.T) {
+	t.Parallel()
+	a, _ := twoHosts(t, jumbo)
+	a.serve(a.installLink(plainBinary()), "ib0", a.usualOptions()).ready()
+	installed := a.install([]byte("#!/bin/sh\n"))
+	must(t, os.Chmod(installed, 0o777))
+	a.try("ipoibd restart").refused(exitFailed, "goes on", "any user may write to "+installed)
+
+	// A link's owner chooses where it leads.
+	if err := os.Lchown(a.installLink(plainBinary()), 4242, 4242); err != nil {
+		nstest.Unavailable(t, "this needs a second user, which a user namespace lacks; run it as root: %v", err)
+	}
+	a.try("ipoibd restart").refused(exitFailed, "goes on", installed+" belongs to user 4242")
 }
 
 func TestRestartAndTheFirstRelease(t *testing.T) {
