@@ -124,6 +124,52 @@ func TestAGroupWhoseTrafficStopsIsJoinedAgainFirst(t *testing.T) {
 	})
 }
 
+func TestNoGroupStaysDeadBesideTheKernel(t *testing.T) {
+	const groups, turns = 20, 4 * 16 * time.Second
+	besideKernel(t, true, func(w *world, a, b *node) {
+		group := func(n int) netip.Addr { return netip.AddrFrom4([4]byte{239, 1, 1, byte(n)}) }
+		for n := range groups {
+			a.listen(group(n))
+		}
+		// Two groups have sparse traffic, so that one has always just stopped.
+		chatter := func(d time.Duration) {
+			for n := range int(d / (4 * time.Second)) {
+				b.send(&node{ip: group(n % 2)}, 100, false)
+				w.run(4 * time.Second)
+			}
+		}
+		chatter(turns)
+		broadcast, silent := wire.BroadcastMGID(wire.DefaultPKey), wire.GroupMGID(group(groups-1), wire.DefaultPKey)
+		a.hca.Leave(broadcast)
+		a.hca.Leave(silent)
+		if chatter(turns); a.hca.Memberships()[broadcast] != mad.FullMember {
+			w.t.Error("the broadcast group is still dead")
+		}
+		if chatter(time.Duration(len(a.hca.Memberships())) * turns); a.hca.Memberships()[silent] != mad.FullMember {
+			w.t.Error("the silent group is still dead")
+		}
+	})
+}
+
+func TestADaemonThatIsSetDownStillSharesItsPort(t *testing.T) {
+	for _, downOneLeaves := range []bool{false, true} {
+		subnetPair(t, asIs, func(w *world, a, _ *node) {
+			a.setLink(false)
+			w.run(time.Second)
+			leaver := w.addOn(a.hca)
+			if w.run(time.Second); downOneLeaves {
+				leaver = a
+			}
+			if w.call(func() { _ = leaver.Close() }); !downOneLeaves {
+				a.setLink(true)
+			}
+			if w.run(time.Second); a.hca.Memberships()[wire.BroadcastMGID(wire.DefaultPKey)] != mad.FullMember {
+				w.t.Errorf("the one that was down leaves: %v; the other has lost the broadcast group", downOneLeaves)
+			}
+		})
+	}
+}
+
 func TestALateListenerMissesNothing(t *testing.T) {
 	subnetPair(t, asIs, func(w *world, a, b *node) {
 		group := &node{ip: netip.MustParseAddr("239.1.1.1")}

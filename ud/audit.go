@@ -18,6 +18,8 @@ var allHosts = netip.AddrFrom4([4]byte{224, 0, 0, 1})
 type audit struct {
 	rotation walk.List[*group] // all of them, by their last join
 	active   walk.List[*group] // those that have had traffic, by their last packet
+	// What RejoinOne chose last, of all and in its routine turns.
+	choseStopped, choseBroadcast bool
 }
 
 // Arrived notes a packet for an IP address, which may be one of our groups.
@@ -32,12 +34,17 @@ func (tr *Transport) Arrived(to netip.Addr, now time.Time) {
 	}
 }
 
-// RejoinOne repeats the join of a group whose traffic has stopped or, failing that,
-// the oldest join. The transport must be Ready.
+// RejoinOne repeats one join. A group whose traffic has stopped comes first, but not
+// twice running, since sparse traffic stops all the time. The other turns go by halves
+// to the broadcast group, without which no new peer finds us, and to the oldest join.
+// The transport must be Ready.
 func (tr *Transport) RejoinOne(now time.Time) {
 	g := tr.active.Front()
-	if g == nil || now.Sub(g.lastArrival) < quietTime {
+	if tr.choseStopped = !tr.choseStopped && g != nil && now.Sub(g.lastArrival) >= quietTime; !tr.choseStopped {
 		g = tr.rotation.Front()
+		if tr.choseBroadcast = !tr.choseBroadcast; tr.choseBroadcast {
+			g = tr.broadcast
+		}
 	}
 	if g.inActive.Remove(); !g.asking {
 		g.join(now)

@@ -33,6 +33,9 @@ type sharedSubnet struct {
 	link     *Link
 	siblings map[wire.ID]bool // other daemons on our port that have not said that they leave
 	held     []func(now time.Time)
+	// unknown says that a daemon on our port has not heard of us, and so may have
+	// left the broadcast group.
+	unknown bool
 
 	auditAt time.Time
 	audits  int // since the last that joined
@@ -97,6 +100,21 @@ func (s *sharedSubnet) meet(sibling wire.Station) {
 	if sibling.IsIpoibd() && len(s.siblings) < maxSiblings {
 		s.siblings[sibling.ID] = true
 		s.SetShared(s.sharing())
+	}
+}
+
+// overhear meets the daemons that start on our port while we carry no traffic. Our
+// leave would cut them off, and they cannot know that.
+func (s *sharedSubnet) overhear(kind wire.EtherType, payload []byte) {
+	if kind != wire.TypeNote {
+		return
+	}
+	if note, ok := wire.ParseNote(payload); ok && s.link.isSibling(note.Sender) {
+		if s.unknown = true; isFarewell(note) {
+			s.partFrom(note.Sender.ID)
+		} else {
+			s.meet(note.Sender)
+		}
 	}
 }
 

@@ -131,6 +131,9 @@ func (l *Link) enter(s state, now time.Time) {
 			l.join(now)
 		}
 	case up:
+		if l.subnet.unknown {
+			l.join(now)
+		}
 		l.startTraffic(now)
 	case clearing:
 		l.datagrams.StopListening()
@@ -142,7 +145,8 @@ func (l *Link) enter(s state, now time.Time) {
 	case leaving:
 		l.deadline = now.Add(leaveTime)
 		l.withdrawRecords(now)
-		l.datagrams.Stop(l.port.usable(), now)
+		// Only the answers to a hello tell us who else needs the port's memberships.
+		l.datagrams.Stop(l.port.usable() && !l.hello.sentAt.IsZero(), now)
 	case standby, closed:
 	}
 	if l.ats != nil {
@@ -153,6 +157,7 @@ func (l *Link) enter(s state, now time.Time) {
 // join asks the fabric for all that we hold, at the start or because it may have
 // forgotten us.
 func (l *Link) join(now time.Time) {
+	l.subnet.unknown = false
 	l.datagrams.Join(l.port.pkey, l.port.info.KernelIPoIB, now)
 	l.peers.RefreshPaths()
 	if l.ats != nil {
