@@ -53,6 +53,19 @@ func TestTheHostGetsNoPartOfAPacketThatLostAFragment(t *testing.T) {
 	})
 }
 
+func TestWithoutReassemblyTheHostGetsEachFragment(t *testing.T) {
+	simulate(t, 1, func(w *world) {
+		a, b := w.pair(asIs, func(s *Settings) { s.Reassemble = false })
+		w.fabric.SetMTU(b.underlay, 1500)
+		w.run(time.Second)
+		w.expectAllTalk(time.Second)
+		before := b.count("rx_bytes")
+		if !a.delivers(b, 1200, true) || b.count("rx_bytes")-before != 1220 || b.count("reassembled_packets") > 0 {
+			w.t.Errorf("the host got %d bytes", b.count("rx_bytes")-before)
+		}
+	})
+}
+
 // groupPieces counts the datagrams in which a group packet of 4000 bytes leaves.
 func (n *node) groupPieces() uint64 {
 	before := n.status().Counters["tx_multicast_packets"]

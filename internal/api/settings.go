@@ -44,6 +44,9 @@ type Settings struct {
 	// AdaptivePoll looks for more work briefly before sleeping, while the traffic
 	// looks like requests and responses.
 	AdaptivePoll bool
+	// Reassemble keeps IP fragments from the host until their packet is complete.
+	// Turn it off where a packet's fragments can come by several interfaces.
+	Reassemble bool
 
 	// AcceptConnections lets peers send to this host over connections.
 	AcceptConnections bool
@@ -85,6 +88,7 @@ func DefaultSettings() Settings {
 		Mode:              Datagram,
 		PeerQueueBytes:    8 << 20,
 		AdaptivePoll:      true,
+		Reassemble:        true,
 		AcceptConnections: true,
 		Offload:           true,
 		MaxConnections:    4096,

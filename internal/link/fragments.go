@@ -12,7 +12,7 @@ import (
 // holdFragment reports whether an IP message is a fragment, which the host then gets
 // with the rest of its packet or not at all.
 func (l *Link) holdFragment(kind wire.EtherType, payload []byte, from *verbs.Packet, now time.Time) bool {
-	if !packet.MayBeFragment(payload) {
+	if !packet.MayBeFragment(payload) || !l.policy.Reassemble {
 		return false
 	}
 	ip, ok := packet.Trim(payload)

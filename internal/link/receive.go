@@ -48,6 +48,7 @@ func (l *Link) deliver(p *verbs.Packet, now time.Time) {
 	kind, payload, ok := wire.ParseHeader(p.Data)
 	switch {
 	case !l.Up():
+		l.subnet.overhear(kind, payload)
 		l.cfg.Stats.Drop(stats.DropLinkDown)
 		return
 	case !ok:

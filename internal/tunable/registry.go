@@ -189,6 +189,8 @@ var All = []*Tunable{
 		"How long to look for more work before sleeping, which trades processor time for latency."),
 	define("adaptive_poll", live, boolean, func(v *Values) *bool { return &v.Settings.AdaptivePoll },
 		"Look for more work briefly before sleeping, only while the traffic looks like requests and responses."),
+	define("reassemble", live, boolean, func(v *Values) *bool { return &v.Settings.Reassemble },
+		"Keep IP fragments from the host until their packet is complete; 0 if they can come by several interfaces."),
 	define("cm.accept", live, boolean, func(v *Values) *bool { return &v.Settings.AcceptConnections },
 		"Whether peers may open connections to this host, in either mode."),
 	define("cm.offload", live, boolean, func(v *Values) *bool { return &v.Settings.Offload },
