@@ -141,7 +141,7 @@ func TestAPacketOfBloatedFragmentsHarmsNoOther(t *testing.T) {
 	table, original := newTable(), udp(false, 1, 1200, 1)
 	fragments := cut(original, 1020, 1)
 	table.take(fragments[0])
-	ip := append(udp(true, 2, 0, 0)[:packet.IPv6HeaderLen], make([]byte, optionsLen+16)...)
+	ip := slices.Concat(udp(true, 2, 0, 0)[:packet.IPv6HeaderLen], make([]byte, optionsLen+16))
 	binary.BigEndian.PutUint16(ip[4:], optionsLen+16)
 	ip[6], ip[packet.IPv6HeaderLen], ip[packet.IPv6HeaderLen+1] = hopByHop, fragment, optionsLen/8-1
 	header := ip[packet.IPv6HeaderLen+optionsLen:]
