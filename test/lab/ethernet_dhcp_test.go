@@ -42,7 +42,7 @@ func (m *machine) awaitLease(t *testing.T) (ip string) {
 
 // manage runs a network manager that sees only the machine's namespace and one file
 // of its own. It does not wait for udev where /sys is read-only.
-func (m *machine) manage(t *testing.T, file, text, command string) *job {
+func (m *machine) manage(t *testing.T, file, text, command string) {
 	script := t.TempDir() + "/manager"
 	check(t, os.WriteFile(script, fmt.Appendf(nil, `mount -t tmpfs run /run; umount -l /sys; mount -t sysfs sys /sys; mount -o remount,bind,ro /sys
 		mkdir -p /run/dbus /run/systemd/netif "$(dirname %s)"; chown systemd-network /run/systemd/netif
@@ -51,23 +51,22 @@ func (m *machine) manage(t *testing.T, file, text, command string) *job {
 	// With its first process the PID namespace ends, and all that was started in it.
 	manager := m.background(t, "unshare --mount --pid --kill-child --mount-proc sh -e %s", script)
 	t.Cleanup(func() { _ = manager.command.Process.Kill() }) // It may have ended.
-	return manager
 }
 
-func (m *machine) runNetworkd(t *testing.T, more string) *job {
-	return m.manage(t, "/run/systemd/network/ib.network",
+func (m *machine) runNetworkd(t *testing.T, more string) {
+	m.manage(t, "/run/systemd/network/ib.network",
 		"[Match]\nName="+m.link+"\n[Network]\nDHCP=ipv4\nKeepConfiguration=static\n"+more, "exec /lib/systemd/systemd-networkd")
 }
 
-func (m *machine) runNetworkManager(t *testing.T) *job {
+func (m *machine) runNetworkManager(t *testing.T) {
 	const file = "/run/NetworkManager/system-connections/ib.nmconnection"
-	return m.manage(t, file, "[connection]\nid=ib\ntype=tun\ninterface-name="+m.link+"\n[tun]\nmode=2\nvnet-hdr=true\n[ipv4]\nmethod=auto\n[ipv6]\nmethod=ignore\n",
+	m.manage(t, file, "[connection]\nid=ib\ntype=tun\ninterface-name="+m.link+"\n[tun]\nmode=2\nvnet-hdr=true\n[ipv4]\nmethod=auto\n[ipv6]\nmethod=ignore\n",
 		"chmod 600 "+file+"; dbus-daemon --system --fork; NetworkManager --debug & "+
 			"until nmcli connection up ib; do sleep 1; done; wait")
 }
 
-func (m *machine) runDhclient(t *testing.T) *job {
-	return m.background(t, "dhclient -d -cf /dev/null -lf %s/leases --no-pid %s", t.TempDir(), m.link)
+func (m *machine) runDhclient(t *testing.T) {
+	m.background(t, "dhclient -d -cf /dev/null -lf %s/leases --no-pid %s", t.TempDir(), m.link)
 }
 
 func testDHCP(t *testing.T, linux *machine) {
