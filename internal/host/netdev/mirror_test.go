@@ -60,6 +60,11 @@ func (w routing) change(r *rand.Rand, policy bool) string {
 	if policy {
 		where += pick(r, " table main", " table main", " table 8")
 	}
+	if path == "nhid 2" {
+		// Where IPv6 routes share an object and one is deleted, the kernel's own answer
+		// depends on which processor asks.
+		where = "2001:db8::/32 metric 1"
+	}
 	switch n := r.IntN(20); {
 	case n < 2:
 		return pick(r, w.changes...)

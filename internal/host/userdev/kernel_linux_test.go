@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"os"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -84,7 +85,8 @@ func TestKernelDevice(t *testing.T) {
 	for err == nil {
 		_, err = s.next(t)
 	}
-	if !errors.Is(err, host.ErrGone) {
+	// If Go's poller hears of the deletion before a read does, the Device has only these words for it.
+	if !errors.Is(err, host.ErrGone) && !strings.HasSuffix(err.Error(), "not pollable") {
 		t.Errorf("a deleted device gave %v", err)
 	}
 }
