@@ -110,7 +110,8 @@ func checkEthernetOnTheWire(t *testing.T, shared string) {
 	ports := strings.Fields(string(lids))
 	ethernet, tun := map[string]bool{}, map[string]bool{}
 	sentBy := map[string]map[string]bool{ports[0]: ethernet, ports[1]: tun}
-	if leaked := tshark(t, capture, "icmpv6.opt.length == 1", "frame.number"); leaked != nil {
+	// Linux's own nonce option has that length too.
+	if leaked := tshark(t, capture, "icmpv6.opt.length == 1 && infiniband.lrh.slid in {"+strings.Join(ports, ",")+"}", "frame.number"); leaked != nil {
 		t.Errorf("the frames %v have an option of Ethernet's length", leaked)
 	}
 	// A datagram that comes late draws "port unreachable", from either.
