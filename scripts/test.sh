@@ -17,8 +17,9 @@ usage() {
 		  netns  whole daemons in network namespaces, and the promises of earlier releases
 		  lab    whole daemons beside Linux's IPoIB and OpenSM, in a virtual machine
 
-		With no stage it runs them all. Where the lab cannot run it says so and goes
-		on, unless CI=true. GOFLAGS reaches go test, as in GOFLAGS='-v -run=Switch'.
+		With no stage it runs them all, the lab beside the others. Where the lab cannot
+		run it says so and goes on. With CI=true that is a failure, and the stages run
+		in turn. GOFLAGS reaches go test, as in GOFLAGS='-v -run=Switch'.
 	END
 }
 
@@ -169,8 +170,24 @@ if [[ " ${stages[*]} " =~ \ (unit|netns)\  ]]; then
 	export CGO_ENABLED=1
 	find_privileges
 fi
+# The lab takes longest, and leaves much of the machine idle while its guests wait.
+lab_job=
+if (($# == 0)) && [[ ${CI:-} != true && -z $(lab_obstacle) ]]; then
+	stages=(lint unit netns) lab_output=$(mktemp)
+	(
+		trap - INT # A background job would ignore Ctrl-C.
+		lab
+		((${#failures[@]} == 0))
+	) >"$lab_output" 2>&1 &
+	lab_job=$!
+fi
 for stage in "${stages[@]}"; do
 	say "== $stage"
 	"$stage"
 done
+if [[ -n $lab_job ]]; then
+	say "== lab"
+	check test/lab wait "$lab_job"
+	cat "$lab_output" && rm "$lab_output"
+fi
 ((${#failures[@]} == 0)) || die "FAILED: $(printf '%s; ' "${failures[@]}" | sed 's/; $//')"
