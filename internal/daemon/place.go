@@ -13,7 +13,7 @@ import (
 )
 
 // holderCheck is how often the daemon looks whether a container has ended.
-const holderCheck = 500 * time.Millisecond
+const holderCheck = time.Second
 
 // place keeps the control sockets where the interface is, under the name that it
 // has, and ends the interface with its network namespace.
