@@ -137,7 +137,7 @@ func (t *Trace) configure(classes []uint8) error {
 // Next waits for a datagram. After Stop it returns io.EOF.
 func (t *Trace) Next() (Header, error) {
 	var missed uint64
-	for t.lines.Scan() {
+	for t.lines.Scan() && t.lines.Err() == nil { // After an error comes what is left of a line.
 		if h, ok := parse(t.lines.Text(), t.origin, t.deviceName); ok {
 			h.Missed = missed
 			return h, nil
