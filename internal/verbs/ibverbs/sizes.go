@@ -34,7 +34,7 @@ const (
 	trustedSends   = 2048
 	// A message of up to inlineLen travels in its request, which spares the adapter
 	// a read across the bus. That is room for a TCP acknowledgement or a ping over
-	// IPv6, and still within entriesPerSend.
+	// IPv6, and keeps a datagram within entriesPerSend.
 	inlineLen = 128
 
 	// Without an SRQ, each accepted connection has a ring.
