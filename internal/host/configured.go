@@ -1,7 +1,6 @@
 package host
 
 import (
-	"errors"
 	"maps"
 	"net/netip"
 	"slices"
@@ -95,12 +94,7 @@ func (c *Configured) Tick(time.Time) {
 	}
 	for prefix, present := range c.present {
 		if c.started && !present {
-			c.control.Edit(func(stack Configurer) error {
-				if err := stack.AddAddress(prefix); !errors.Is(err, ErrNoIPv6) {
-					return err
-				}
-				return nil
-			})
+			c.control.Edit(func(stack Configurer) error { return AddIfIPv6IsOn(stack, prefix) })
 		}
 	}
 	c.removed, c.stopped, c.started, c.check = nil, false, false, 0

@@ -80,6 +80,14 @@ type Configurer interface {
 	RemoveAddress(netip.Prefix) error
 }
 
+// AddIfIPv6IsOn adds an IPv6 address. That the operator has turned IPv6 off is no error.
+func AddIfIPv6IsOn(stack Configurer, prefix netip.Prefix) error {
+	if err := stack.AddAddress(prefix); !errors.Is(err, ErrNoIPv6) {
+		return err
+	}
+	return nil
+}
+
 // SpeedSetter is a Configurer whose interface shows a speed, in Mbit/s.
 type SpeedSetter interface{ SetSpeed(mbps int) error }
 

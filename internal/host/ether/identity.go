@@ -59,12 +59,7 @@ func (i *identity) addLinkLocal() {
 	if state := s.Control.State(); state.InBond || state.MTU < packet.MinIPv6MTU || !s.link.Up() || s.claims.byPrefix[prefix] != nil {
 		return
 	}
-	s.Control.Edit(func(stack host.Configurer) error {
-		if err := stack.AddAddress(prefix); !errors.Is(err, host.ErrNoIPv6) {
-			return err
-		}
-		return nil
-	})
+	s.Control.Edit(func(stack host.Configurer) error { return host.AddIfIPv6IsOn(stack, prefix) })
 }
 
 // giveWay takes another identity if ip, which is taken, is our link-local

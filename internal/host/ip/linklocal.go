@@ -1,7 +1,6 @@
 package ip
 
 import (
-	"errors"
 	"fmt"
 	"hash/fnv"
 	"net/netip"
@@ -34,10 +33,7 @@ func (s *side) addLinkLocal() {
 		if old.IsValid() && old != ip {
 			_ = stack.RemoveAddress(netip.PrefixFrom(old, bits)) // at worst the interface has both
 		}
-		if err := stack.AddAddress(netip.PrefixFrom(ip, bits)); !errors.Is(err, host.ErrNoIPv6) {
-			return err
-		}
-		return nil
+		return host.AddIfIPv6IsOn(stack, netip.PrefixFrom(ip, bits))
 	})
 }
 
