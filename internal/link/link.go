@@ -166,13 +166,16 @@ func (l *Link) assemble() error {
 		Suspect: func(id wire.ID, now time.Time) { l.host.Suspect(id, now) },
 	})
 
-	// Every timer of the link is here. Each part may give work to those after it.
-	l.hello.link, l.port.link = l, l
-	l.timed = when.Group{l.subnet, l.datagrams, l.connections, l.peers, &l.port, stateTimer{l}, &l.hello}
-	l.fragments, l.liveness, l.groupMTU.link = reassembly.New(c.Stats), liveness{link: l, watched: map[wire.ID]*watched{}}, l
-	l.timed = append(l.timed, l.fragments, &l.liveness, &l.groupMTU)
+	l.hello.link, l.port.link, l.groupMTU.link = l, l, l
+	l.fragments = reassembly.New(c.Stats)
+	l.liveness = liveness{link: l, watched: map[wire.ID]*watched{}}
 	l.prober = probe.New(probedLink{l}, c.Rand, c.Log)
-	l.timed = append(l.timed, l.prober)
+
+	// Every timer of the link is here. Each part may give work to those after it.
+	l.timed = when.Group{
+		l.subnet, l.datagrams, l.connections, l.peers, &l.port, stateTimer{l}, &l.hello,
+		l.fragments, &l.liveness, &l.groupMTU, l.prober,
+	}
 	if l.ats != nil {
 		l.timed = append(l.timed, l.ats)
 	}
